@@ -1,0 +1,1 @@
+"""Devices and the worker process behind each one."""

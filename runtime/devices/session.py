@@ -1,0 +1,222 @@
+"""The one module that opens onnxruntime models. Imported only in workers and sandboxes."""
+
+import functools
+import re
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnxruntime as ort
+
+from runtime.devices.device import CPU_PROVIDER, Device
+from runtime.errors import InvalidError, OpserveError
+from runtime.tensors import DTYPES, Array
+
+RunOptions = ort.RunOptions
+
+_BF16 = DTYPES["BF16"]
+_ONNX_BF16 = 16
+_FATAL_ONLY = 4
+_DEVICE_FAULT = re.compile(r"CUDA failure (?!2:)|CUDA error|CUDNN_STATUS_EXECUTION_FAILED|[Dd]evice.{0,8}lost")
+# The engine's source locations, with the C++ signature that follows them.
+_SOURCE = re.compile(r"\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with [^\]]*\])? )?")
+_FOLDERS = re.compile(r"(?<![\w'.])/(?:[^/\s\"']+/)+")
+
+_shared_arena = False
+
+ort.set_default_logger_severity(_FATAL_ONLY)
+
+
+class DeviceFaultError(OpserveError):
+    """The device's context is spoilt; only a new process can use it again."""
+
+
+def explain(error: Exception, folder: Path) -> str:
+    """The engine's message without its source locations or any path of this machine."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = _SOURCE.sub("", text.replace(f"{folder}/", "").replace(str(folder), "."))
+    head, node, rest = text.partition("Status Message:")
+    # Node names look like paths, and stand before the status.
+    text = head + node + _FOLDERS.sub("", rest) if node else text
+    return " ".join(text.split())[:2000]
+
+
+def share_arena(limit_bytes: int) -> None:
+    """Makes this process's later sessions take working memory from one arena of at most this size."""
+    global _shared_arena
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": limit_bytes}))
+    _shared_arena = True
+
+
+def _provider_options(device: Device) -> list[tuple[str, dict[str, Any]]]:
+    cuda = {
+        "device_id": device.index,
+        "use_tf32": int(device.reduced_precision),
+        "cudnn_conv_algo_search": "HEURISTIC",
+    }
+    precision = "force_fp16" if device.reduced_precision else "must_keep_origin_dtype"
+    chains: dict[str, list[tuple[str, dict[str, Any]]]] = {
+        "cuda": [(device.provider, cuda)],
+        "tensorrt": [
+            (device.provider, {"device_id": device.index, "trt_fp16_enable": device.reduced_precision}),
+            ("CUDAExecutionProvider", cuda),
+        ],
+        "cann": [
+            (device.provider, {"device_id": device.index, "precision_mode": precision, "dump_om_model": False})
+        ],
+    }
+    return [*chains.get(device.kind, []), (CPU_PROVIDER, {})]
+
+
+@functools.cache
+def _plugin_devices(library: str) -> list[Any]:
+    built_in = {entry.ep_name for entry in ort.get_ep_devices()}
+    ort.register_execution_provider_library(Path(library).stem, library)
+    return [entry for entry in ort.get_ep_devices() if entry.ep_name not in built_in]
+
+
+@functools.cache
+def _load_cuda_libraries() -> None:
+    ort.preload_dlls()
+
+
+def _select_provider(device: Device, options: Any, extra: dict[str, Any]) -> tuple[str, Any]:
+    """The provider's name, and the `providers` argument that selects it."""
+    if device.library:
+        found = _plugin_devices(device.library)
+        if device.index >= len(found):
+            raise OpserveError(f"its provider library reports {len(found)} usable devices")
+        options.add_provider_for_devices([found[device.index]], {})
+        return found[device.index].ep_name, None
+    if device.provider not in ort.get_available_providers():
+        raise OpserveError(f"the installed onnxruntime has no {device.provider}")
+    if device.kind in ("cuda", "tensorrt"):
+        _load_cuda_libraries()
+    providers = _provider_options(device)
+    providers[0][1].update(extra)
+    return device.provider, providers
+
+
+class Session:
+    """A model opened on one device, with no silent fallback to another.
+
+    `bfloat16_outputs` names outputs that the file holds widened to FP32 (see `runtime.models.edges`).
+    `optimized_path` saves the graph as the engine will run it; weights go to a file beside it.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        device: Device,
+        *,
+        profile: bool = False,
+        optimized_path: Path | None = None,
+        bfloat16_outputs: Collection[str] = (),
+        provider_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._folder = path.parent
+        self._bfloat16_outputs = bfloat16_outputs
+        self._trace: BinaryIO | None = None
+        options = _session_options(device, optimized_path)
+        self.provider, providers = _select_provider(device, options, provider_options or {})
+        with tempfile.TemporaryDirectory(prefix="opserve-trace-") as folder:
+            options.enable_profiling = profile
+            options.profile_file_prefix = f"{folder}/trace"
+            try:
+                self.engine = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+            except Exception as error:
+                raise InvalidError(f"the model cannot be loaded: {explain(error, self._folder)}") from None
+            if profile:
+                # The engine keeps its trace file open. With the name gone, no crash can leave it behind.
+                self._trace = next(Path(folder).iterdir()).open("rb")
+        if self.provider not in self.engine.get_providers():
+            raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
+        self.output_names: list[str] = [output.name for output in self.engine.get_outputs()]
+
+    def run(
+        self, feeds: dict[str, Array], names: Sequence[str] | None = None, options: Any = None
+    ) -> dict[str, Array]:
+        """The outputs by name; an optional output with no value is left out."""
+        names = names or self.output_names
+        values = {name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()}
+        try:
+            results = self.engine.run(names, values, options)
+        except Exception as error:
+            raise self.failure(error, feeds) from None
+        return {
+            name: self.as_array(name, result)
+            for name, result in zip(names, results, strict=True)
+            if result is not None
+        }
+
+    def failure(self, error: Exception, feeds: dict[str, Array]) -> OpserveError:
+        """The error to raise for one of the engine's own."""
+        reason = explain(error, self._folder)
+        if _DEVICE_FAULT.search(reason):
+            return DeviceFaultError(reason)
+        shapes = ", ".join(f"'{name}' {list(array.shape)}" for name, array in feeds.items())
+        return InvalidError(f"the model rejected the inputs ({shapes}): {reason}")
+
+    def as_array(self, name: str, result: Any) -> Array:
+        """One of the engine's results as the tensor that clients get."""
+        if isinstance(result, list):
+            result = _stack(name, result)
+        array: Array = result.astype(_BF16) if name in self._bfloat16_outputs else result
+        return array
+
+    def end_profiling(self) -> bytes:
+        """The Chrome trace of every run so far. Profiling cannot be resumed."""
+        assert self._trace is not None
+        self.engine.end_profiling()
+        with self._trace as trace:
+            self._trace = None
+            return trace.read()
+
+    def placement(self) -> list[tuple[str, str, str]]:
+        """Name, op type and provider of each node, as assigned before the provider's own fusions."""
+        return [
+            (node.name, node.op_type, part.ep_name)
+            for part in self.engine.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+        ]
+
+
+def _session_options(device: Device, optimized_path: Path | None) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = device.threads
+    entries = {
+        # Between runs the cores belong to the HTTP side and to other models.
+        "session.force_spinning_stop": "1",
+        "session.record_ep_graph_assignment_info": "1",
+    }
+    if _shared_arena:
+        entries["session.use_env_allocators"] = "1"
+        entries["session.use_device_allocator_for_initializers"] = "1"
+    if optimized_path:
+        options.optimized_model_filepath = str(optimized_path)
+        entries["session.save_model_format"] = "ONNX"
+        entries["session.optimized_model_external_initializers_file_name"] = f"{optimized_path.name}.data"
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _as_value(array: Array) -> Any:
+    bits = np.require(array.view(np.uint16), requirements="C")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BF16)
+
+
+def _stack(name: str, items: list[Any]) -> Array:
+    if not items or isinstance(items[0], dict):
+        return np.array([list(row.values()) for row in items], np.float32)
+    shapes = sorted({item.shape for item in items})
+    if len(shapes) > 1:
+        raise InvalidError(
+            f"output '{name}' is a sequence of differing shapes ({list(shapes[0])}, {list(shapes[1])}), "
+            "which one tensor cannot carry; request the other outputs only"
+        )
+    return np.stack(items)

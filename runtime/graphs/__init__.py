@@ -1,0 +1,1 @@
+"""Features around a model: layouts, pipelines, state, weights and quantization."""

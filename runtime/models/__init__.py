@@ -1,0 +1,1 @@
+"""Model files, their store, and the registry of what is served."""

@@ -1,0 +1,1 @@
+"""Per-op timings, the execution plan and its picture."""

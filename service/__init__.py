@@ -1,0 +1,1 @@
+"""The server: transports, metrics and the command line around the runtime."""
