@@ -1,0 +1,154 @@
+"""Profiles for people: totals by op type and node, a Chrome trace, and two profiles side by side."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from runtime.profiling.trace import NodeTime, RunTrace
+
+Report = dict[str, Any]
+
+_LAYOUT_OPS = frozenset({"ReorderInput", "ReorderOutput", "Transpose", "Reformat"})
+_MICROSECONDS = 1e6
+_NODE_TRACK, _SUM_TRACK = 1, 2
+
+
+def category(op_type: str) -> str:
+    if op_type.startswith("Memcpy"):
+        return "copy"
+    return "layout" if op_type in _LAYOUT_OPS else "compute"
+
+
+def summarize(runs: Sequence[RunTrace], origins: Mapping[str, list[str]] | None = None) -> Report:
+    """`calls`, `seconds` and `run_seconds` are totals over the runs, and `batch_rows` is their mean size.
+
+    Shares are of the time spent in nodes, and shapes are those of a node's latest call.
+    `origins` gives, by node name, the nodes of the uploaded file that it stands for.
+    """
+    by_op: dict[str, list[NodeTime]] = {}
+    by_node: dict[tuple[str, str, str], list[NodeTime]] = {}
+    total_us = 0
+    for run in runs:
+        for node in run.nodes:
+            total_us += node.self_us
+            by_op.setdefault(node.op_type, []).append(node)
+            by_node.setdefault((node.name, node.op_type, node.provider), []).append(node)
+    ops = ({"op_type": op_type, **_totals(calls, total_us)} for op_type, calls in by_op.items())
+    nodes = (
+        {
+            "name": name,
+            "op_type": op_type,
+            "provider": provider,
+            **_totals(calls, total_us),
+            "input_shapes": [list(shape) for shape in calls[-1].input_shapes],
+            "output_shapes": [list(shape) for shape in calls[-1].output_shapes],
+            "original_nodes": (origins or {}).get(name, []),
+        }
+        for (name, op_type, provider), calls in by_node.items()
+    )
+    return {
+        "runs": len(runs),
+        "ops": _slowest_first(ops),
+        "nodes": _slowest_first(nodes),
+        "run_seconds": sum(run.duration_us for run in runs) / _MICROSECONDS,
+        "batch_rows": sum(run.rows for run in runs) / len(runs) if runs else 0.0,
+    }
+
+
+def _totals(calls: list[NodeTime], total_us: int) -> Report:
+    self_us = sum(call.self_us for call in calls)
+    return {
+        "calls": sum(call.calls for call in calls),
+        "seconds": self_us / _MICROSECONDS,
+        "share": self_us / total_us if total_us else 0.0,
+        "category": category(calls[0].op_type),
+    }
+
+
+def _slowest_first(rows: Iterable[Report]) -> list[Report]:
+    return sorted(rows, key=lambda row: -row["seconds"])
+
+
+def chrome_trace(runs: Sequence[RunTrace]) -> Report:
+    """The runs in the Trace Event format."""
+    events: list[Report] = [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": name}}
+        for track, name in ((_NODE_TRACK, "runs"), (_SUM_TRACK, "further calls in loops, summed"))
+    ]
+    free_us = 0
+    for run in runs:
+        # Each sampling window has its own clock, so a later run can bear an earlier time.
+        start_us = max(run.start_us, free_us)
+        free_us = start_us + run.duration_us + 1
+        events.append(_slice("run", "run", _NODE_TRACK, start_us, run.duration_us, {"batch_rows": run.rows}))
+        events.extend(_node_slices(run.nodes, start_us - run.start_us))
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _node_slices(nodes: list[NodeTime], shift_us: int) -> Iterator[Report]:
+    sums_end_us = 0
+    for node in nodes:
+        track, start_us, duration_us = _NODE_TRACK, node.start_us + shift_us, node.duration_us
+        if node.calls > 1:
+            # Sums overlap in time, which a viewer refuses, so they lie end to end on their own track.
+            track, start_us, duration_us = _SUM_TRACK, max(start_us, sums_end_us), node.self_us
+            sums_end_us = start_us + duration_us
+        details = {
+            "op_type": node.op_type,
+            "provider": node.provider,
+            "calls": node.calls,
+            "input_shapes": node.input_shapes,
+            "output_shapes": node.output_shapes,
+            "output_bytes": node.output_bytes,
+        }
+        yield _slice(node.name, category(node.op_type), track, start_us, duration_us, details)
+
+
+def _slice(name: str, kind: str, track: int, start_us: int, duration_us: int, details: Report) -> Report:
+    return {
+        "ph": "X",
+        "name": name,
+        "cat": kind,
+        "pid": 1,
+        "tid": track,
+        "ts": start_us,
+        "dur": duration_us,
+        "args": details,
+    }
+
+
+def compare(summary: Report, baseline: Report) -> Report:
+    """Two summaries op by op, the largest change first. All times and calls are per run.
+
+    `ratio` is this time over the baseline's, or None where the baseline spent none.
+    """
+    ours, theirs = ({op["op_type"]: op for op in side["ops"]} for side in (summary, baseline))
+
+    def per_run(side: Report, total: float) -> float:
+        return float(total / side["runs"]) if side["runs"] else 0.0
+
+    def change(seconds: float, baseline_seconds: float) -> Report:
+        now, before = per_run(summary, seconds), per_run(baseline, baseline_seconds)
+        ratio = now / before if before else None
+        return {"seconds": now, "baseline_seconds": before, "change_seconds": now - before, "ratio": ratio}
+
+    absent = {"seconds": 0.0, "calls": 0}
+    ops = []
+    for op_type in ours | theirs:
+        op, baseline_op = ours.get(op_type, absent), theirs.get(op_type, absent)
+        ops.append(
+            {
+                "op_type": op_type,
+                "category": category(op_type),
+                "calls": per_run(summary, op["calls"]),
+                "baseline_calls": per_run(baseline, baseline_op["calls"]),
+                **change(op["seconds"], baseline_op["seconds"]),
+            }
+        )
+    return {
+        "runs": summary["runs"],
+        "baseline_runs": baseline["runs"],
+        "batch_rows": summary["batch_rows"],
+        "baseline_batch_rows": baseline["batch_rows"],
+        "run": change(summary["run_seconds"], baseline["run_seconds"]),
+        "ops": sorted(ops, key=lambda op: -abs(op["change_seconds"])),
+    }
