@@ -1,0 +1,94 @@
+"""Reads and writes model files while their external data stays on disk, so that size is no limit."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from runtime.errors import InvalidError
+from runtime.graphs.walk import all_tensors, tensor_bytes
+
+# The engine maps external weights that start on a page.
+_PAGE_BYTES = 4096
+_CHUNK_BYTES = 1 << 24
+
+
+def is_ort_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8)[4:] == b"ORTM"
+
+
+def read_model(path: Path) -> ModelProto:
+    """The model without its external data."""
+    if is_ort_format(path):
+        raise InvalidError("an .ort file is already compiled and cannot be changed; upload the .onnx model")
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise InvalidError("the model is not an ONNX file") from None
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def external_bytes(tensor: TensorProto, model: Path) -> Iterator[bytes]:
+    """The data of one of the model's external tensors, in chunks."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    path = (model.parent / location).resolve()
+    folders = model.parent.resolve(), model.resolve().parent
+    if not any(map(path.is_relative_to, folders)) or not path.is_file():
+        raise InvalidError(f"the external data of '{tensor.name}' is not a file in the model's folder")
+    left = tensor_bytes(tensor)
+    with path.open("rb") as file:
+        file.seek(int(entries.get("offset", 0)))
+        while left:
+            chunk = file.read(min(left, _CHUNK_BYTES))
+            if not chunk:
+                raise InvalidError(f"'{location}' ends before the data of '{tensor.name}' does")
+            left -= len(chunk)
+            yield chunk
+
+
+class ModelWriter:
+    """Writes a changed copy of the model at `source`. What was external goes to one file beside `target`."""
+
+    def __init__(self, source: Path, target: Path) -> None:
+        self._source, self._target = source, target
+        self._data = target.with_name(f"{target.name}.data")
+        # Holding the tensors keeps their ids valid.
+        self._written: dict[int, TensorProto] = {}
+
+    def set_data(self, tensor: TensorProto, data: bytes | memoryview) -> None:
+        """Gives a tensor other values, as little-endian bytes."""
+        if is_external(tensor):
+            self._append(tensor, iter([data]))
+            return
+        for field in ("float_data", "int32_data", "int64_data", "double_data", "uint64_data"):
+            tensor.ClearField(field)
+        tensor.raw_data = bytes(data)
+
+    def save(self, model: ModelProto) -> None:
+        for tensor in all_tensors(model):
+            if is_external(tensor) and id(tensor) not in self._written:
+                self._append(tensor, external_bytes(tensor, self._source))
+        self._target.write_bytes(model.SerializeToString())
+
+    def _append(self, tensor: TensorProto, chunks: Iterator[bytes | memoryview]) -> None:
+        with self._data.open("ab") as file:
+            offset = _align(file) if tensor_bytes(tensor) >= _PAGE_BYTES else _align(file, 64)
+            file.writelines(chunks)
+            entries = {"location": self._data.name, "offset": offset, "length": file.tell() - offset}
+        del tensor.external_data[:]
+        for key, value in entries.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._written[id(tensor)] = tensor
+
+
+def _align(file: BinaryIO, multiple: int = _PAGE_BYTES) -> int:
+    file.write(bytes(-file.tell() % multiple))
+    return file.tell()

@@ -1,0 +1,137 @@
+"""Reaches every part of an ONNX model: subgraphs, functions, and weights wherever they are kept."""
+
+import math
+from collections.abc import Iterator
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+_NARROW_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4}
+_PLAIN_CONSTANTS = {
+    "value_float": TensorProto.FLOAT,
+    "value_floats": TensorProto.FLOAT,
+    "value_int": TensorProto.INT64,
+    "value_ints": TensorProto.INT64,
+}
+
+
+def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    """The graphs directly inside a node, each with its attribute's name."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.name, attribute.g
+        for graph in attribute.graphs:
+            yield attribute.name, graph
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """`graph` and every graph inside it, outer ones first."""
+    yield graph
+    for node in graph.node:
+        for _, inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def model_graphs(model: ModelProto) -> Iterator[GraphProto]:
+    """Every graph of the model, those inside its functions included."""
+    yield from all_graphs(model.graph)
+    for function in model.functions:
+        for node in function.node:
+            for _, inner in subgraphs(node):
+                yield from all_graphs(inner)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for graph in model_graphs(model):
+        yield from graph.node
+    for function in model.functions:
+        yield from function.node
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, and the names that nodes of its subgraphs read."""
+    inside = (name for _, graph in subgraphs(node) for inner in graph.node for name in reads(inner))
+    return [name for name in (*node.input, *inside) if name]
+
+
+def tensor_names(graph: GraphProto) -> set[str]:
+    """Every name defined in `graph` or below it."""
+    names: set[str] = set()
+    for each in all_graphs(graph):
+        names.update(value.name for value in each.input)
+        names.update(tensor.name for tensor in each.initializer)
+        names.update(name for node in each.node for name in node.output)
+    return names
+
+
+def rename(graph: GraphProto, old: str, new: str) -> None:
+    """Renames a tensor in all nodes, at any depth. The inputs and outputs of `graph` keep their names."""
+    for node in graph.node:
+        for names in (node.input, node.output):
+            if old in names:
+                names[:] = [new if name == old else name for name in names]
+        for _, inner in subgraphs(node):
+            if all(
+                own != old for own in (*(v.name for v in inner.input), *(t.name for t in inner.initializer))
+            ):
+                rename(inner, old, new)
+                for value in inner.output:
+                    value.name = new if value.name == old else value.name
+
+
+def all_weights(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """Initializers and Constant nodes by the name that nodes read. Sibling subgraphs may repeat a name.
+
+    Changing a tensor changes the model. For that, Constants held as plain numbers are rewritten as tensors.
+    """
+    for graph in model_graphs(model):
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in all_nodes(model):
+        if node.op_type != "Constant" or len(node.attribute) != 1 or node.attribute[0].ref_attr_name:
+            continue
+        attribute = node.attribute[0]
+        if attribute.name in _PLAIN_CONSTANTS:
+            value = onnx.helper.get_attribute_value(attribute)
+            dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
+            tensor = onnx.helper.make_tensor("", _PLAIN_CONSTANTS[attribute.name], dims, values)
+            attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
+        if attribute.HasField("t"):
+            yield node.output[0], attribute.t
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor, named or not: all that may lie in external data."""
+    sparse = []
+    for graph in model_graphs(model):
+        yield from graph.initializer
+        sparse += list(graph.sparse_initializer)
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            yield from (attribute.t,) if attribute.HasField("t") else attribute.tensors
+            sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def element_bytes(data_type: int, count: int) -> int:
+    bits = _NARROW_BITS.get(TensorProto.DataType.Name(data_type))
+    return math.ceil(count * (bits or 8 * onnx.helper.tensor_dtype_to_np_dtype(data_type).itemsize) / 8)
+
+
+def tensor_bytes(tensor: TensorProto) -> int:
+    """From the declaration, so external data need not be loaded."""
+    if tensor.data_type == TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    return element_bytes(tensor.data_type, math.prod(tensor.dims))
+
+
+def weight_bytes(model: ModelProto) -> int:
+    """Counts, too, the plain numbers in which Constants and classical models keep their parameters."""
+    listed = sum(
+        4 * (len(attribute.floats) + attribute.HasField("f"))
+        + 8 * (len(attribute.ints) + attribute.HasField("i"))
+        for node in all_nodes(model)
+        if node.op_type == "Constant" or node.domain == "ai.onnx.ml"
+        for attribute in node.attribute
+    )
+    return listed + sum(map(tensor_bytes, all_tensors(model)))

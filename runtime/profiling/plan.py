@@ -1,0 +1,176 @@
+"""What the engine makes of a model on one device. Opens and runs the model, so it belongs in a sandbox."""
+
+import math
+import tempfile
+from collections import ChainMap
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from runtime.devices.device import Device
+from runtime.devices.session import Session
+from runtime.errors import InvalidError
+from runtime.graphs.files import is_ort_format, read_model
+from runtime.graphs.shapes import Known, datatype_name, infer
+from runtime.graphs.walk import element_bytes, weight_bytes
+from runtime.profiling.tasks import Task, TaskList, is_fixed, recorded_indices
+from runtime.profiling.trace import NodeTime, parse_trace
+from runtime.tensors import DTYPES, Array, Tensor
+
+# Tried in turn for variable sizes other than the first. Convolutions and poolings refuse small ones.
+_PROBE_SIZES = (1, 64, 224, 512)
+
+Feeds = dict[str, Array]
+
+
+def build_plan(model: Path, device: Device, example: list[Tensor] | None = None) -> dict[str, Any]:
+    """The model's inputs, outputs, tasks (see `Task`) and sizes.
+
+    One run, on `example` or else on generated inputs, confirms the tasks' names and providers and gives
+    `activation_bytes`, the sum of all task outputs at `activation_input_shapes`. If no run succeeds,
+    those shapes are None and the sum is of the shapes that are known, with variable sizes taken as 1.
+    """
+    session, optimized = _open(model, device)
+    compiled = is_ort_format(model)
+    original = ModelProto() if compiled else read_model(model)
+    weights = weight_bytes(optimized if compiled and optimized else original)
+    known = (infer(optimized) if optimized else {}) | {
+        name: each for name, each in infer(original).items() if each.shape is not None
+    }
+    inputs = [_describe(value, known) for value in session.engine.get_inputs()]
+    outputs = [_describe(value, known) for value in session.engine.get_outputs()]
+    feeds, executed = _probe(session, inputs, example)
+
+    writers: ChainMap[str, list[int]] = ChainMap()
+    if optimized:
+        found = TaskList(known, recorded_indices(model) if compiled else {})
+        found.add_graph(optimized.graph, original.graph, writers)
+        tasks = found.tasks
+        _correct_names(tasks, executed)
+        _set_providers(tasks, executed, session)
+    else:
+        tasks = _observed_tasks(executed, session)
+    for output in outputs:
+        output["after"] = writers.get(output["name"], [] if optimized else [task.id for task in tasks[-1:]])
+    measured = {(node.name, node.depth): node.output_bytes for node in executed}
+    return {
+        "device": device.name,
+        "inputs": inputs,
+        "outputs": outputs,
+        "shapes_known": all(each["shape_known"] for each in inputs + outputs),
+        "tasks": msgspec.json.decode(msgspec.json.encode(tasks)),
+        "weight_bytes": weights,
+        "activation_bytes": sum(measured.values()) if measured else _declared_bytes(tasks, known),
+        "activation_input_shapes": {name: list(a.shape) for name, a in feeds.items()} if measured else None,
+    }
+
+
+def _open(model: Path, device: Device) -> tuple[Session, ModelProto | None]:
+    """A profiling session, and its graph unless a compiling provider keeps that to itself."""
+    with tempfile.TemporaryDirectory(prefix="opserve-plan-") as folder:
+        saved = Path(folder, "optimized.onnx")
+        try:
+            return Session(model, device, profile=True, optimized_path=saved), read_model(saved)
+        except InvalidError:
+            return Session(model, device, profile=True), None
+
+
+def _describe(value: Any, known: dict[str, Known]) -> dict[str, Any]:
+    element = value.type.removeprefix("tensor(").removesuffix(")").upper()
+    is_tensor = element in TensorProto.DataType.keys()  # noqa: SIM118  (not a dict)
+    shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
+    # The engine reports a scalar and an unknown rank alike.
+    ranked = bool(shape) or (value.name in known and known[value.name].shape == ())
+    return {
+        "name": value.name,
+        "datatype": datatype_name(TensorProto.DataType.Value(element)) if is_tensor else value.type,
+        "shape": list(shape) if ranked else None,
+        "shape_known": ranked and is_fixed(shape),
+    }
+
+
+def _probe(
+    session: Session, inputs: list[dict[str, Any]], example: list[Tensor] | None
+) -> tuple[Feeds, list[NodeTime]]:
+    """The first inputs that the model accepts, and the nodes that then ran."""
+    attempts = [{tensor.name: tensor.array() for tensor in example}] if example else []
+    if all(each["datatype"] in DTYPES for each in inputs):
+        varies = any(-1 in (each["shape"] or [])[1:] for each in inputs)
+        sizes = _PROBE_SIZES if varies else _PROBE_SIZES[:1]
+        attempts += [{each["name"]: _generated(each, size) for each in inputs} for size in sizes]
+    for failures, feeds in enumerate(attempts):
+        try:
+            session.run(feeds)
+        except InvalidError:
+            continue
+        runs = parse_trace(session.end_profiling(), [*[None] * failures, 1])
+        return feeds, runs[-1].nodes if runs else []
+    session.end_profiling()
+    return {}, []
+
+
+def _generated(described: dict[str, Any], size: int) -> Array:
+    """Takes no memory until it is used."""
+    shape = [(size if axis else 1) if n < 0 else n for axis, n in enumerate(described["shape"] or [])]
+    one = np.array("a" if described["datatype"] == "BYTES" else 1, DTYPES[described["datatype"]])
+    return np.broadcast_to(one, shape)
+
+
+def _correct_names(tasks: list[Task], executed: list[NodeTime]) -> None:
+    """An unnamed node that the optimiser made has a number that only the trace reveals."""
+    traced = [node for node in executed if node.depth == 0]
+    outer = [task for task in tasks if task.parent is None]
+    if [task.op_type for task in outer] != [node.op_type for node in traced]:
+        agreed = {task.name for task in outer} & {node.name for node in traced}
+        outer = sorted((task for task in outer if task.name not in agreed), key=lambda task: task.op_type)
+        traced = sorted((node for node in traced if node.name not in agreed), key=lambda node: node.op_type)
+    elif {task.name for task in outer} == {node.name for node in traced}:
+        return
+    for task, node in zip(outer, traced, strict=False):
+        if task.op_type == node.op_type:
+            task.name = node.name
+
+
+def _set_providers(tasks: list[Task], executed: list[NodeTime], session: Session) -> None:
+    """From the trace; for a task that did not run, from where it or its likes were assigned."""
+    by_name: dict[str, str] = {}
+    by_op: dict[str, set[str]] = {}
+    for name, op_type, provider in session.placement():
+        by_name[name] = provider
+        by_op.setdefault(op_type, set()).add(provider)
+    by_name.update((node.name, node.provider) for node in executed)
+    for task in tasks:
+        assigned = [by_name[name] for name in (task.name, *task.original_nodes) if name in by_name]
+        alike = by_op.get(task.op_type, set())
+        task.provider = assigned[0] if assigned else min(alike) if len(alike) == 1 else session.provider
+
+
+def _observed_tasks(executed: list[NodeTime], session: Session) -> list[Task]:
+    """Without the graph only the order is known, so each task is taken to follow the one before."""
+    placement = session.placement()
+    seen = list(dict.fromkeys((node.name, node.op_type, node.provider) for node in executed)) or placement
+    tasks = [
+        Task(index, name or f"{op_type}_{index}", op_type, provider, after=[index - 1] if index else [])
+        for index, (name, op_type, provider) in enumerate(seen)
+    ]
+    names = {name for name, _, _ in placement}
+    for task in tasks:
+        task.original_nodes = [task.name] if task.name in names else []
+    fused = [task for task in tasks if not task.original_nodes and not task.op_type.startswith("Memcpy")]
+    if len(fused) == 1:
+        fused[0].original_nodes = [
+            name for name, _, place in placement if name and place == fused[0].provider
+        ]
+    return tasks
+
+
+def _declared_bytes(tasks: list[Task], known: dict[str, Known]) -> int:
+    tensors = (known[name] for task in tasks for name in task.outputs if name in known)
+    return sum(
+        element_bytes(data_type, math.prod(map(abs, shape)))
+        for data_type, shape in tensors
+        if data_type and shape is not None
+    )
