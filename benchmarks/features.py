@@ -1,0 +1,80 @@
+"""What opserve's own features cost or gain: each is set against the same server without it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from benchmarks.calls import json_request
+from benchmarks.contenders import (
+    Contender,
+    Cores,
+    Measure,
+    checked,
+    in_process,
+    manage,
+    on_opserve,
+    opserve_serving,
+)
+from benchmarks.workloads import IMAGE, SMALL, TEXT, Workload, noise
+
+INT8_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class Feature:
+    workload: Workload
+    contenders: Mapping[str, Contender]
+    # The profiler opens a window once a minute, so its cost shows only in one long run.
+    is_long: bool = False
+
+
+@contextmanager
+def unbatched(workload: Workload, cores: Cores) -> Iterator[Measure]:
+    with opserve_serving(workload, cores) as server:
+        manage(server, "PATCH", f"/v2/models/{workload.model}/batching", json={"mode": "off"})
+        yield checked(server, workload, cores)
+
+
+@contextmanager
+def quantized(workload: Workload, cores: Cores) -> Iterator[Measure]:
+    with opserve_serving(workload, cores) as server:
+        body = {
+            "requests": [json_request(inputs) for inputs in workload.inputs()],
+            "tolerance": INT8_TOLERANCE,
+        }
+        report = manage(server, "POST", f"/v2/models/{workload.model}/quantize", json=body).json()
+        if not report.get("version"):
+            raise RuntimeError(f"no INT8 version was made: {report}")
+        print(f"INT8 error reported by the server, on random images: {report['error']}\n")
+        yield checked(server, workload, cores, tolerance=2 * INT8_TOLERANCE)
+
+
+@contextmanager
+def reformatted(workload: Workload, cores: Cores) -> Iterator[Measure]:
+    # The Transpose model only supplies the expected answers.
+    route = replace(workload, model="to-nhwc", path="/v2/reformat", parameters={"from": "NCHW", "to": "NHWC"})
+    with on_opserve(route, cores) as measure:
+        yield measure
+
+
+@contextmanager
+def copied(workload: Workload, cores: Cores) -> Iterator[Measure]:
+    source = workload.inputs()[0]["x"]
+    yield in_process(partial(np.copyto, np.empty_like(source), source), 1, cores)
+
+
+PROFILING = {"profiling on": on_opserve, "profiling off": partial(on_opserve, arguments=["--no-profiling"])}
+
+FEATURES = {
+    "batching": Feature(TEXT, {"auto": on_opserve, "off": unbatched}),
+    "int8": Feature(IMAGE, {"INT8": quantized, "FP32": on_opserve}),
+    "reformat": Feature(
+        Workload("identity", noise(8, 3, 224, 224), 4, "binary"),
+        {"NCHW to NHWC": reformatted, "identity model": on_opserve, "memory copy": copied},
+    ),
+    "profiling-small": Feature(SMALL, PROFILING, is_long=True),
+    "profiling-text": Feature(TEXT, PROFILING, is_long=True),
+}

@@ -1,0 +1,93 @@
+"""What a server costs to run, apart from its requests. Each function takes the server's name."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import httpx
+import psutil
+
+from benchmarks import calls, processes, triton
+from benchmarks.compare import PEER
+from benchmarks.contenders import Cores, manage, opserve_serving, triton_repository, triton_serving
+from benchmarks.models import MODELS
+from benchmarks.workloads import IMAGE, SMALL, TEXT, WIDE, Workload
+
+SERVING = {"opserve": opserve_serving, PEER: triton_serving}
+IDLE_SECONDS = 10
+
+Figures = dict[str, float]
+
+
+def seconds_taken(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def load_time(workload: Workload, name: str, cores: Cores) -> Figures:
+    """Triton's Python backend takes no uploads, so it loads a file that is already in its repository."""
+    path, model = f"/v2/models/{workload.model}", MODELS[workload.model]()
+    if name == PEER:
+        explicit = "--model-control-mode=explicit"
+        with (
+            triton_repository(workload) as folder,
+            triton.triton(folder, explicit, cores=cores.server) as server,
+        ):
+            seconds = seconds_taken(
+                partial(manage, server, "POST", f"/v2/repository/models/{workload.model}/load")
+            )
+    else:
+        with processes.opserve(cores=cores.server) as server:
+            seconds = seconds_taken(partial(manage, server, "PUT", path, content=model.read_bytes()))
+    return {f"Upload and load {workload.model} ({model.stat().st_size / 1e6:.1f} MB), s": seconds}
+
+
+def start_up(name: str, cores: Cores) -> Figures:
+    first_call = calls.prepare(SMALL)[:1]
+    triton.environment()
+    with triton_repository(SMALL) as folder:
+        if name == PEER:
+            starting = triton.triton(folder, cores=cores.server)
+        else:
+            starting = processes.opserve(
+                (folder / "mlp/1/model.onnx").rename(folder / "mlp.onnx"), cores=cores.server
+            )
+        start = time.perf_counter()
+        with starting as server:
+            calls.check(server, SMALL, first_call)
+            return {"Start to first answer, s": time.perf_counter() - start}
+
+
+def at_rest(workload: Workload, name: str, cores: Cores) -> Figures:
+    with SERVING[name](workload, cores) as server, httpx.Client(timeout=60, trust_env=False) as client:
+        calls.check(server, workload, calls.prepare(workload))
+        time.sleep(IDLE_SECONDS / 2)
+        root = psutil.Process(server.pid)
+        tree = [root, *root.children(recursive=True)]
+
+        def cpu_seconds() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in tree)
+
+        before = cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        figures = {
+            "idle CPU, % of a core": (cpu_seconds() - before) / IDLE_SECONDS * 100,
+            "idle memory (PSS), MB": sum(process.memory_full_info().pss for process in tree) / 1e6,
+        }
+        scrape = partial(client.get, server.metrics_url, headers={"Accept-Encoding": "identity"})
+        figures["/metrics scrape, ms"] = median(seconds_taken(scrape) for _ in range(5)) * 1e3
+        figures["/metrics size, kB"] = len(scrape().raise_for_status().content) / 1e3
+    models = f"{workload.copies} model{'s' * (workload.copies > 1)}"
+    return {f"{models}: {label}": value for label, value in figures.items()}
+
+
+OPERATIONS: dict[str, Callable[[str, Cores], Figures]] = {
+    "start-up": start_up,
+    "load-mlp": partial(load_time, SMALL),
+    "load-resnet18": partial(load_time, IMAGE),
+    "load-minilm": partial(load_time, TEXT),
+    "idle": partial(at_rest, SMALL),
+    "idle-100": partial(at_rest, WIDE["100-models"]),
+}
