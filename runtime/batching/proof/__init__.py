@@ -1,25 +1,11 @@
-"""A static proof that a model's rows cannot influence each other."""
+"""A static proof that a model's rows cannot influence each other.
 
-import onnx
+The graph is run on facts instead of values (`facts`), with symbolic sizes (`sizes`), under a guess at
+where the inputs' batch axes are (`hypotheses`). Each op has a rule (`rules`) that says which axes it
+treats apart. The same walk, following the length instead of the rows, checks padding (`padding`).
+Neither the names of dimensions nor the declared shapes of inner tensors count as evidence.
+"""
 
-from runtime.batching.rows import RowPlan
+from runtime.batching.proof.verdict import prove
 
-_UNARY = {"Identity", "Relu", "Sigmoid", "Tanh", "Neg", "Abs", "Cast", "Log", "Exp", "Constant"}
-_WITH_WEIGHTS = {"Conv", "Gemm", "MaxPool", "GlobalAveragePool"}
-
-
-def prove(model: onnx.ModelProto) -> RowPlan:
-    """Decide from the graph alone whether requests may share a run."""
-    graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
-    shapes = [value.type.tensor_type.shape.dim for value in inputs]
-    if not shapes or not all(shape and shape[0].dim_value <= 0 for shape in shapes):
-        return RowPlan(False, "an input has no dynamic first axis")
-    input_axes: dict[str, int | None] = {value.name: 0 for value in inputs}
-    output_axes: dict[str, int | None] = {value.name: 0 for value in graph.output}
-    for node in graph.node:
-        weighted = node.op_type in _WITH_WEIGHTS and set(node.input[1:]) <= weights
-        if node.op_type not in _UNARY and not weighted:
-            return RowPlan(False, f"node '{node.name}' ({node.op_type}) is unknown", input_axes, output_axes)
-    return RowPlan(True, "every node keeps rows apart", input_axes, output_axes)
+__all__ = ["prove"]
