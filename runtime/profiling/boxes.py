@@ -10,8 +10,9 @@ from runtime.profiling.report import Report
 # Up to this many tasks, none is folded.
 MAX_UNFOLDED = 64
 _HOT_TASKS = 40
+_HOT_OVER_MEAN = 1.5
 _MAX_ENDS = 8
-_HEAT = ((244, 246, 249), (255, 236, 179), (255, 183, 94), (240, 108, 80))
+_HEAT = ((244, 246, 249), (255, 236, 179), (255, 190, 105), (250, 130, 100))
 _END_COLOR = "#dbe9fb"
 
 
@@ -88,8 +89,9 @@ def _groups(tasks: list[Report]) -> Iterator[list[Report]]:
         yield from ([task] for task in tasks)
         return
     slowest = sorted(tasks, key=lambda task: -task["share"])[:_HOT_TASKS]
-    alone = {task["id"] for task in slowest if task["share"] > 1 / len(tasks)}
-    longest = math.ceil(len(tasks) / (_HOT_TASKS - len(alone) * 0.8))
+    alone = {task["id"] for task in slowest if task["share"] > _HOT_OVER_MEAN / len(tasks)}
+    # Where few tasks stand out, the rest still show as several boxes.
+    longest = math.ceil(len(tasks) / max(_HOT_TASKS - len(alone), 8))
     run: list[Report] = []
     for task in tasks:
         if run and (task["id"] in alone or len(run) >= longest):

@@ -8,7 +8,7 @@ from runtime.profiling.report import Report
 
 _BOX_WIDTH, _END_WIDTH, _BOX_HEIGHT, _ROW_HEIGHT = 250, 170, 38, 62
 _MARGIN, _HEADER_HEIGHT, _MIN_WIDTH = 20, 64, 460
-_INK, _FAINT_INK, _LINE = "#1b2430", "#46505e", "#8c96a5"
+_INK, _FAINT_INK, _LINE = "#1b2430", "#323b47", "#8c96a5"
 
 
 def graph_json(plan: Report, summary: Report) -> Report:

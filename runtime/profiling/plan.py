@@ -20,8 +20,8 @@ from runtime.profiling.tasks import Task, TaskList, is_fixed, recorded_indices
 from runtime.profiling.trace import NodeTime, parse_trace
 from runtime.tensors import DTYPES, Array, Tensor
 
-# Tried in turn for variable sizes other than the first. Convolutions and poolings refuse small ones.
-_PROBE_SIZES = (1, 64, 224, 512)
+# Tried in turn for variable sizes other than the first. Many models accept only some.
+_PROBE_SIZES = (64, 1, 224, 512)
 
 Feeds = dict[str, Array]
 

@@ -1,0 +1,205 @@
+"""Compiles a client's pre- and post-processing into a model's graph."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, TensorProto, TensorShapeProto, ValueInfoProto, helper
+
+from runtime.errors import InvalidError
+from runtime.graphs.axes import Axis, Layout, block_size, outer_axes, parse_pair
+from runtime.graphs.builder import Builder
+from runtime.graphs.files import ModelWriter, read_model
+from runtime.graphs.options import Adaptation, InputSteps
+from runtime.graphs.shapes import datatype_name, declared, onnx_type
+from runtime.graphs.steps import Count, derive, shape_in, stored_sizes
+from runtime.graphs.walk import rename, tensor_names
+from runtime.tensors import DTYPES, FLOATS, Array
+
+# Earlier opsets broadcast by other rules.
+_OLDEST_OPSET = 7
+_NUMERIC = [datatype for datatype in DTYPES if datatype != "BYTES"]
+
+
+def adapt(model: Path, steps: Adaptation, target: Path) -> None:
+    """Inputs keep their names. A top-k output keeps its name for the values, and gains NAME_indices."""
+    proto = read_model(model)
+    graph, builder = proto.graph, Builder(proto, "adapt")
+    if builder.opset < _OLDEST_OPSET:
+        raise InvalidError(f"the model uses opset {builder.opset}; adapting needs {_OLDEST_OPSET} or later")
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    for name, input_steps in steps.inputs.items():
+        value = _find("input", name, inputs)
+        try:
+            _adapt_input(builder, graph, value, input_steps)
+        except InvalidError as error:
+            raise InvalidError(f"input '{name}': {error}") from None
+    outputs = list(graph.output)
+    for name, output_steps in steps.outputs.items():
+        _add_top_k(builder, graph, _find("output", name, outputs), output_steps.top_k)
+    changed = steps.inputs.keys() | steps.outputs.keys()
+    for stale in [value for value in graph.value_info if value.name in changed]:
+        graph.value_info.remove(stale)
+    ModelWriter(model, target).save(proto)
+
+
+def _find(kind: str, name: str, values: Iterable[ValueInfoProto]) -> ValueInfoProto:
+    by_name = {value.name: value for value in values}
+    if name not in by_name:
+        raise InvalidError(f"the model has no {kind} '{name}'; it has {', '.join(map(repr, by_name))}")
+    return by_name[name]
+
+
+def _adapt_input(builder: Builder, graph: GraphProto, value: ValueInfoProto, steps: InputSteps) -> None:
+    model_type = datatype_name(declared(value).data_type)
+    client_type = steps.datatype or model_type
+    for datatype in (model_type, client_type):
+        if datatype not in _NUMERIC:
+            raise InvalidError(f"the datatype {datatype} cannot be adapted; expected {', '.join(_NUMERIC)}")
+    if any(output.name == value.name for output in graph.output):
+        raise InvalidError("it is also an output of the model, so its form cannot change")
+    factor, offset = _coefficients(steps)
+    working_type = model_type
+    if (factor != 1).any() or offset.any():
+        if model_type not in FLOATS:
+            raise InvalidError(f"the model takes {model_type}; scale, mean and deviation need a float type")
+        working_type = "FP64" if model_type == "FP64" else "FP32"
+
+    arrangement = _Arrangement(value, steps, factor.size)
+    tensor = _cast(builder, arrangement.to_plain(builder, value.name), client_type, working_type)
+    for op_type, numbers, neutral in (("Mul", factor, 1), ("Add", offset, 0)):
+        if (numbers != neutral).any():
+            operand = arrangement.along_channels(numbers).astype(DTYPES[working_type])
+            tensor = builder.add(op_type, tensor, builder.constant(operand))
+    tensor = _cast(builder, arrangement.to_model(builder, tensor), working_type, model_type)
+    rename(graph, value.name, tensor)
+    builder.prepend_to(graph)
+    arrangement.declare(value)
+    value.type.tensor_type.elem_type = onnx_type(client_type)
+
+
+def _cast(builder: Builder, tensor: str, datatype: str, wanted: str) -> str:
+    return tensor if datatype == wanted else builder.add("Cast", tensor, to=onnx_type(wanted))
+
+
+def _coefficients(steps: InputSteps) -> tuple[Array, Array]:
+    """The normalisation as one product and one sum, of equal lengths."""
+    given = [np.array(each, np.float64, ndmin=1) for each in (steps.scale, steps.mean, steps.deviation)]
+    if len({each.size for each in given} - {1}) > 1:
+        lengths = ", ".join(str(each.size) for each in given)
+        raise InvalidError(f"scale, mean and deviation have {lengths} values; each needs 1, or 1 per channel")
+    scale, mean, deviation = np.broadcast_arrays(*given)
+    return scale / deviation, -mean / deviation
+
+
+class _Arrangement:
+    """An input's way from the client's layout to the model's.
+
+    It passes through the model's layout without its blocks, where padding cannot be normalised by mistake.
+    """
+
+    def __init__(self, value: ValueInfoProto, steps: InputSteps, channels: int) -> None:
+        self._client: Layout = ()
+        self._model: Layout = ()
+        self._stored: dict[str, int] = {}
+        if steps.model_layout:
+            self._client, self._model = parse_pair(steps.layout or steps.model_layout, steps.model_layout)
+            shape = declared(value).shape
+            sizes = [axis.extent or -1 for axis in self._model] if shape is None else shape
+            dims = tuple("?" if size < 0 else size for size in sizes)
+            self._stored = stored_sizes(self._model, steps.model_layout, dims)
+        elif steps.layout or channels > 1:
+            raise InvalidError("ONNX declares no layout, so give 'model_layout' (such as NCHW) as well")
+        self._real = dict(self._stored)
+        if channels > 1:
+            self._real["C"] = self._checked_channels(channels)
+        self._plain = tuple(Axis(name, 1, None) for name in outer_axes(self._model))
+        for axis in self._client + self._model:
+            if axis.stride > 1 and axis.name not in self._stored:
+                raise InvalidError(
+                    f"the model leaves the size of {axis.name} open, so it cannot be in blocks"
+                )
+
+    def _checked_channels(self, channels: int) -> int:
+        if "C" not in outer_axes(self._model):
+            raise InvalidError("values per channel need a 'model_layout' with the axis C")
+        stored = self._stored.setdefault("C", channels)
+        if not stored - block_size(self._model, "C") < channels <= stored:
+            raise InvalidError(
+                f"scale, mean or deviation has {channels} values, but C is {stored} in the model"
+            )
+        return channels
+
+    def to_plain(self, builder: Builder, tensor: str) -> str:
+        return self._convert(builder, tensor, self._client, self._plain, self._real)
+
+    def to_model(self, builder: Builder, tensor: str) -> str:
+        return self._convert(builder, tensor, self._plain, self._model, self._stored)
+
+    def _convert(
+        self, builder: Builder, tensor: str, source: Layout, target: Layout, to: dict[str, int]
+    ) -> str:
+        shape = shape_in(source, self._real)
+        counts = {name: Count(real, to[name]) for name, real in self._real.items()}
+        return builder.follow(derive(source, target, shape, counts), tensor, shape)
+
+    def along_channels(self, numbers: Array) -> Array:
+        if numbers.size == 1:
+            return numbers.reshape(())
+        return numbers.reshape(-1, *[1] * (len(self._plain) - 1 - outer_axes(self._plain)["C"]))
+
+    def declare(self, value: ValueInfoProto) -> None:
+        """Gives the input the client's shape. Variable sizes keep their names."""
+        if not self._client:
+            return
+        old, positions = value.type.tensor_type.shape.dim, outer_axes(self._model)
+        shape = TensorShapeProto()
+        for size in shape_in(self._client, self._real):
+            if isinstance(size, int):
+                shape.dim.add(dim_value=size)
+            else:
+                shape.dim.append(old[positions[size]] if old else TensorShapeProto.Dimension())
+        value.type.tensor_type.shape.CopyFrom(shape)
+
+
+def _add_top_k(builder: Builder, graph: GraphProto, value: ValueInfoProto, k: int) -> None:
+    name, indices = value.name, f"{value.name}_indices"
+    writer = next((node for node in graph.node if name in node.output), None)
+    if writer is not None and writer.op_type == "ZipMap":
+        # Clients see its scores as one tensor, which is what the node reads.
+        classes = sum(len(each.ints) + len(each.strings) for each in writer.attribute)
+        writer.CopyFrom(helper.make_node("Identity", writer.input, writer.output, writer.name))
+        value.CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, classes]))
+    data_type, shape = declared(value)
+    datatype = datatype_name(data_type)
+    if writer is None or datatype not in _NUMERIC or datatype == "BOOL" or shape == ():
+        raise InvalidError(f"output '{name}' is not a computed tensor of scores, so top_k does not apply")
+    if indices in tensor_names(graph):
+        raise InvalidError(
+            f"the model already has a tensor '{indices}', the name that top_k gives its indices"
+        )
+    # Some classifiers end in [N, classes, 1, 1].
+    axis = max((axis for axis, size in enumerate(shape or ()) if axis and size != 1), default=-1)
+    if shape and 0 <= shape[axis] < k:
+        raise InvalidError(
+            f"top_k is {k}, but output '{name}' of shape {list(shape)} has {shape[axis]} scores"
+        )
+
+    scores = builder.fresh("scores")
+    rename(graph, name, scores)
+    has_kernel = datatype == "FP32" or (builder.opset >= 11 and datatype in ("FP64", "INT32", "INT64"))
+    ranked_type = datatype if has_kernel else "FP64" if builder.opset >= 11 else "FP32"
+    scores = _cast(builder, scores, datatype, ranked_type)
+    results = [name if has_kernel else builder.fresh("values"), indices]
+    if builder.opset < 10:
+        builder.add("TopK", scores, outputs=results, axis=axis, k=k)
+    else:
+        builder.add("TopK", scores, builder.constant(np.array([k], np.int64)), outputs=results, axis=axis)
+    if not has_kernel:
+        builder.add("Cast", results[0], outputs=[name], to=data_type)
+    builder.append_to(graph)
+    if shape:
+        value.type.tensor_type.shape.dim[axis].dim_value = k
+    positions = graph.output.add(name=indices, type=value.type)
+    positions.type.tensor_type.elem_type = TensorProto.INT64
