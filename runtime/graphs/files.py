@@ -9,11 +9,13 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from runtime.errors import InvalidError
-from runtime.graphs.walk import all_tensors, tensor_bytes
+from runtime.graphs.walk import all_tensors, tensor_bytes, weight_bytes
 
 # The engine maps external weights that start on a page.
 _PAGE_BYTES = 4096
 _CHUNK_BYTES = 1 << 24
+# A protobuf message ends at 2 GiB.
+_INLINE_BYTES = 1 << 30
 
 
 def is_ort_format(path: Path) -> bool:
@@ -59,7 +61,7 @@ class ModelWriter:
 
     def __init__(self, source: Path, target: Path) -> None:
         self._source, self._target = source, target
-        self._data = target.with_name(f"{target.name}.data")
+        self._data = _data_path(target)
         # Holding the tensors keeps their ids valid.
         self._written: dict[int, TensorProto] = {}
 
@@ -92,3 +94,37 @@ class ModelWriter:
 def _align(file: BinaryIO, multiple: int = _PAGE_BYTES) -> int:
     file.write(bytes(-file.tell() % multiple))
     return file.tell()
+
+
+def _data_path(target: Path) -> Path:
+    return target.with_name(f"{target.name}.data")
+
+
+def remove_model(target: Path) -> None:
+    """Removes what this module wrote there, if anything."""
+    target.unlink(missing_ok=True)
+    _data_path(target).unlink(missing_ok=True)
+
+
+def load_external_data(model: ModelProto, path: Path) -> None:
+    for tensor in filter(is_external, all_tensors(model)):
+        tensor.raw_data = b"".join(external_bytes(tensor, path))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def needs_external_data(model: ModelProto) -> bool:
+    return weight_bytes(model) > _INLINE_BYTES
+
+
+def write_loaded(model: ModelProto, target: Path) -> None:
+    """Writes a model whose weights are all in memory. If it is large, that moves them out of it."""
+    remove_model(target)
+    writer = ModelWriter(target, target)
+    if needs_external_data(model):
+        for tensor in all_tensors(model):
+            if tensor.HasField("raw_data") and tensor_bytes(tensor) >= _PAGE_BYTES:
+                tensor.data_location = TensorProto.EXTERNAL
+                writer.set_data(tensor, tensor.raw_data)
+                tensor.ClearField("raw_data")
+    writer.save(model)

@@ -1,0 +1,70 @@
+"""Which nodes to compute in INT8."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+from runtime.graphs.walk import subgraphs
+
+# These multiply by weights, and are where the time is won.
+PRODUCTS = ("Conv", "Gemm", "MatMul")
+# These keep data in INT8 between convolutions. Anywhere else they would cost accuracy for no gain.
+_BETWEEN_CONVOLUTIONS = ("Add", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "Relu", "Clip")
+
+
+class Scope(NamedTuple):
+    """A graph, and the weights that its nodes can read: its own and those of the graphs around it."""
+
+    graph: GraphProto
+    weights: Mapping[str, TensorProto]
+
+
+def scopes(graph: GraphProto, outer: Mapping[str, TensorProto] | None = None) -> Iterator[Scope]:
+    """The graphs that calibration can reach, inner ones first."""
+    hidden = {value.name for value in graph.input}
+    weights = {name: tensor for name, tensor in (outer or {}).items() if name not in hidden}
+    weights.update((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        for _, inner in subgraphs(node) if is_control_flow(node) else ():
+            yield from scopes(inner, weights)
+    yield Scope(graph, weights)
+
+
+def is_control_flow(node: NodeProto) -> bool:
+    return node.op_type in ("If", "Loop", "Scan") and not node.domain
+
+
+def choose(scope: Scope, excluded: Collection[str] = ()) -> list[NodeProto]:
+    chosen = []
+    integer: set[str] = set()
+    for node in scope.graph.node:
+        if node.domain or node.name in excluded:
+            continue
+        if node.op_type in PRODUCTS and _has_float_weights(node, scope.weights):
+            chosen.append(node)
+            integer.update(node.output if node.op_type == "Conv" else ())
+        elif node.op_type in _BETWEEN_CONVOLUTIONS and len(node.output) == 1 and integer >= set(_data(node)):
+            chosen.append(node)
+            integer.update(node.output)
+    return chosen
+
+
+def _data(node: NodeProto) -> list[str]:
+    return list(node.input[:1] if node.op_type == "Clip" else node.input)
+
+
+def _has_float_weights(node: NodeProto, weights: Mapping[str, TensorProto]) -> bool:
+    data, weight, *bias = filter(None, node.input)
+    return (
+        data not in weights
+        and all(name in weights for name in (weight, *bias))
+        and weights[weight].data_type == TensorProto.FLOAT
+        and len(weights[weight].dims) >= 2
+    )
+
+
+def activations(scope: Scope, nodes: list[NodeProto]) -> list[str]:
+    """The computed tensors that these nodes read or write."""
+    names = (name for node in nodes for name in (*_data(node), *node.output))
+    return [name for name in dict.fromkeys(names) if name and name not in scope.weights]

@@ -1,0 +1,142 @@
+"""Applies onnxruntime's quantizer, which reads one graph, to every graph of a model."""
+
+import platform
+from collections.abc import Collection, Mapping
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnxruntime.quantization import CalibrationMethod, QuantType
+from onnxruntime.quantization.calibrate import TensorsData
+from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+from onnxruntime.quantization.quant_utils import add_infer_metadata
+
+from runtime.devices.device import Device
+from runtime.graphs.builder import Builder
+from runtime.graphs.files import load_external_data, read_model, write_loaded
+from runtime.graphs.int8.calibration import Range, Ranges
+from runtime.graphs.int8.choice import Scope, activations, choose, scopes
+from runtime.graphs.int8.prepare import PER_CHANNEL_OPSET
+from runtime.graphs.walk import all_graphs, reads, rename, subgraphs, tensor_names
+
+_EXACT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "amx_int8"}
+
+
+def write_quantized(
+    model: Path, ranges: Ranges, excluded: Collection[str], device: Device, target: Path
+) -> None:
+    proto = read_model(model)
+    load_external_data(proto, model)
+    builder = Builder(proto, "int8")
+    for scope, measured in zip(scopes(proto.graph), ranges, strict=True):
+        if nodes := choose(scope, excluded):
+            _quantize_graph(proto, scope, nodes, dict(measured), builder, device)
+    used = {name for node in proto.graph.node for name in reads(node)}
+    used.update(value.name for graph in all_graphs(proto.graph) for value in graph.output)
+    for graph in all_graphs(proto.graph):
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name not in used:
+                del graph.initializer[index]
+    write_loaded(proto, target)
+
+
+def _quantize_graph(
+    model: ModelProto,
+    scope: Scope,
+    nodes: list[NodeProto],
+    ranges: dict[str, Range],
+    builder: Builder,
+    device: Device,
+) -> None:
+    graph = scope.graph
+    _read_through_copies(scope, nodes, ranges, builder)
+    alone = _as_model(model, scope, nodes, builder)
+    names = tensor_names(alone.graph)
+    bounds = {
+        name: (np.array(each.lowest, np.float32), np.array(each.highest, np.float32))
+        for name, each in ranges.items()
+        if name in names
+    }
+    result = QDQQuantizer(
+        alone,
+        per_channel=builder.opset >= PER_CHANNEL_OPSET,
+        reduce_range=not device.is_accelerator and products_saturate(),
+        weight_qType=QuantType.QInt8,
+        # The CPU's fast kernels take unsigned data; accelerators want it signed and centred on zero.
+        activation_qType=QuantType.QInt8 if device.is_accelerator else QuantType.QUInt8,
+        tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
+        nodes_to_quantize=[node.name for node in nodes],
+        nodes_to_exclude=[],
+        op_types_to_quantize=[node.op_type for node in nodes],
+        extra_options={
+            "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
+            "ActivationSymmetric": device.is_accelerator,
+            "QuantizeBias": not device.is_accelerator,
+        },
+    ).quantize_model()
+    if graph is not model.graph:
+        # The quantizer's names are unique in this graph only.
+        for name in sorted(tensor_names(result.graph) - names):
+            rename(result.graph, name, unique := builder.fresh(name))
+            for tensor in result.graph.initializer:
+                tensor.name = unique if tensor.name == name else tensor.name
+    graph.initializer.extend(result.graph.initializer)
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(_in_order(result.graph))
+
+
+def _read_through_copies(
+    scope: Scope, nodes: list[NodeProto], ranges: dict[str, Range], builder: Builder
+) -> None:
+    """The quantizer rounds a tensor for all of its readers. Given a copy, it spares those left in FP32."""
+    rounded = {node.output[0] for node in nodes if node.op_type not in ("Gemm", "MatMul")}
+    copies: dict[str, str] = {}
+    for node in nodes:
+        if (name := node.input[0]) not in rounded:
+            if name not in copies:
+                copies[name] = builder.add("Identity", name)
+                ranges[copies[name]] = ranges[name]
+            node.input[0] = copies[name]
+    builder.append_to(scope.graph)
+
+
+def _as_model(model: ModelProto, scope: Scope, nodes: list[NodeProto], builder: Builder) -> ModelProto:
+    """One graph, with the weights of `nodes` and the types of their tensors."""
+    alone = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    graph = alone.graph
+    floats = activations(scope, nodes)
+    # Weights are copied under new names, because other nodes and graphs may go on reading the old.
+    read = {name for node in nodes for name in node.input}
+    copies = {name: builder.fresh(name) for name in sorted(read & scope.weights.keys())}
+    for name, copy in copies.items():
+        graph.initializer.append(scope.weights[name])
+        graph.initializer[-1].name = copy
+    for node in nodes:
+        node.input[:] = [copies.get(name, name) for name in node.input]
+    graph.node.extend(scope.graph.node)
+    graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in floats)
+    # The quantizer does not see what subgraphs read, but it keeps the name of every output.
+    kept = {value.name for value in scope.graph.output}
+    kept.update(name for node in graph.node if any(subgraphs(node)) for name in reads(node))
+    graph.output.extend(value for value in graph.value_info if value.name in kept)
+    add_infer_metadata(alone)
+    return alone
+
+
+def _in_order(graph: GraphProto) -> list[NodeProto]:
+    writers: Mapping[str, int] = {
+        name: index for index, node in enumerate(graph.node) for name in node.output
+    }
+    needs = {
+        index: [writers[name] for name in reads(node) if name in writers]
+        for index, node in enumerate(graph.node)
+    }
+    return [graph.node[index] for index in TopologicalSorter(needs).static_order()]
+
+
+def products_saturate() -> bool:
+    """Without VNNI, x86 sums pairs of 8-bit products in 16 bits, which only 7-bit weights cannot overflow."""
+    if platform.machine() != "x86_64":
+        return False
+    return _EXACT_PRODUCT_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
