@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from runtime.graphs.walk import subgraphs
+from runtime.graphs.walk import reads, subgraphs
 
 # These multiply by weights, and are where the time is won.
 PRODUCTS = ("Conv", "Gemm", "MatMul")
@@ -38,8 +38,11 @@ def is_control_flow(node: NodeProto) -> bool:
 def choose(scope: Scope, excluded: Collection[str] = ()) -> list[NodeProto]:
     chosen = []
     integer: set[str] = set()
+    # The quantizer gives an activation's input the range of its output, blind to readers outside the graph.
+    exposed = exposed_names(scope.graph)
     for node in scope.graph.node:
-        if node.domain or node.name in excluded:
+        clips_exposed = node.op_type in ("Relu", "Clip") and node.input[0] in exposed
+        if node.domain or node.name in excluded or clips_exposed:
             continue
         if node.op_type in PRODUCTS and _has_float_weights(node, scope.weights):
             chosen.append(node)
@@ -50,6 +53,12 @@ def choose(scope: Scope, excluded: Collection[str] = ()) -> list[NodeProto]:
     return chosen
 
 
+def exposed_names(graph: GraphProto) -> set[str]:
+    """The graph's outputs, and what its subgraphs read."""
+    inside = (name for node in graph.node if any(subgraphs(node)) for name in reads(node))
+    return {*inside, *(value.name for value in graph.output)}
+
+
 def _data(node: NodeProto) -> list[str]:
     return list(node.input[:1] if node.op_type == "Clip" else node.input)
 
@@ -58,9 +67,11 @@ def _has_float_weights(node: NodeProto, weights: Mapping[str, TensorProto]) -> b
     data, weight, *bias = filter(None, node.input)
     return (
         data not in weights
-        and all(name in weights for name in (weight, *bias))
+        and weight in weights
+        and all(each.f == 1 for each in node.attribute if bias and each.name in ("alpha", "beta"))
+        and all(name in weights and len(weights[name].dims) == 1 for name in bias)
         and weights[weight].data_type == TensorProto.FLOAT
-        and len(weights[weight].dims) >= 2
+        and (node.op_type == "Conv" or len(weights[weight].dims) == 2)
     )
 
 

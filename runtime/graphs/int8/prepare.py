@@ -101,12 +101,15 @@ def _widen(model: ModelProto) -> None:
 
 
 def _detach_sums(model: ModelProto) -> None:
-    """Folding turns a product plus any tensor into one Gemm, but the integer Gemm adds only constants."""
+    """Folding turns a product plus any tensor into one Gemm, but in INT8 it adds only a constant vector."""
     builder = Builder(model, "int8")
     for graph, weights in scopes(model.graph) if builder.opset >= _OPTIONAL_BIAS_OPSET else ():
         for index, node in reversed(list(enumerate(graph.node))):
             plain = all(each.f == 1 for each in node.attribute if each.name == "beta")
-            if node.op_type == "Gemm" and plain and any(node.input[2:]) and node.input[2] not in weights:
+            if node.op_type != "Gemm" or not plain or not any(node.input[2:]):
+                continue
+            dims = weights[node.input[2]].dims if node.input[2] in weights else []
+            if len(dims) != 1 or dims[0] == 1:
                 product = builder.fresh("product")
                 graph.node.insert(
                     index + 1, helper.make_node("Add", [product, node.input.pop()], node.output)

@@ -16,9 +16,9 @@ from runtime.devices.device import Device
 from runtime.graphs.builder import Builder
 from runtime.graphs.files import load_external_data, read_model, write_loaded
 from runtime.graphs.int8.calibration import Range, Ranges
-from runtime.graphs.int8.choice import Scope, activations, choose, scopes
+from runtime.graphs.int8.choice import Scope, activations, choose, exposed_names, scopes
 from runtime.graphs.int8.prepare import PER_CHANNEL_OPSET
-from runtime.graphs.walk import all_graphs, reads, rename, subgraphs, tensor_names
+from runtime.graphs.walk import all_graphs, reads, rename, tensor_names
 
 _EXACT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "amx_int8"}
 
@@ -107,18 +107,20 @@ def _as_model(model: ModelProto, scope: Scope, nodes: list[NodeProto], builder: 
     graph = alone.graph
     floats = activations(scope, nodes)
     # Weights are copied under new names, because other nodes and graphs may go on reading the old.
-    read = {name for node in nodes for name in node.input}
-    copies = {name: builder.fresh(name) for name in sorted(read & scope.weights.keys())}
-    for name, copy in copies.items():
-        graph.initializer.append(scope.weights[name])
-        graph.initializer[-1].name = copy
+    copies: dict[tuple[str, bool], str] = {}
     for node in nodes:
-        node.input[:] = [copies.get(name, name) for name in node.input]
+        # A shared weight has its channels on another axis when it is read transposed.
+        transposed = any(each.name == "transB" and each.i for each in node.attribute)
+        for position, name in enumerate(node.input):
+            if name in scope.weights:
+                if (name, transposed) not in copies:
+                    graph.initializer.append(scope.weights[name])
+                    graph.initializer[-1].name = copies[name, transposed] = builder.fresh(name)
+                node.input[position] = copies[name, transposed]
     graph.node.extend(scope.graph.node)
     graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in floats)
     # The quantizer does not see what subgraphs read, but it keeps the name of every output.
-    kept = {value.name for value in scope.graph.output}
-    kept.update(name for node in graph.node if any(subgraphs(node)) for name in reads(node))
+    kept = exposed_names(scope.graph)
     graph.output.extend(value for value in graph.value_info if value.name in kept)
     add_infer_metadata(alone)
     return alone

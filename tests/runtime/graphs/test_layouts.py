@@ -214,6 +214,6 @@ def test_strings_and_huge_results_are_refused():
 
 
 def test_the_http_process_can_import_it_without_the_engine():
-    modules = "runtime.graphs.layouts, runtime.profiling.report"
+    modules = "runtime.graphs.layouts, runtime.graphs.options, runtime.profiling.drawing"
     code = f"import sys, {modules}; print(sorted({{'onnx', 'onnxruntime'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -24,6 +24,8 @@ CONVOLUTIONS = """g (T[N,8,6,6] x) => (T[N,8] y) {
     p = GlobalAveragePool(r2)  f = Flatten(p)  y = Gemm(f, matrix, bias)
 }"""
 LAYERS = "g (T[N,8] x) => (T[N,8] y) { a = MatMul(x, matrix)  b = Relu(a)  y = MatMul(b, matrix) }"
+ROW_BIAS = """g (T[N,8] x) => (T[N,8] y) <float[1,8] row = {1,0,1,0,1,0,1,0}, float[1] one = {1}> {
+    a = MatMul(x, matrix)  b = Add(a, row)  y = Gemm<transB = 1>(b, matrix, one) }"""
 CONTROL_FLOW = """g (T[N,8] x) => (T[N,8] y) <int64 turns = {2}, bool go = {1}, float zero = {0}> {
     first = MatMul(x, matrix)
     total = ReduceSum<keepdims = 0>(x)
@@ -83,10 +85,11 @@ def op_counts(path):
         (CONVOLUTIONS, (8, 6, 6), 3, {"opset": 9, "constants": True}),
         (CONVOLUTIONS, (8, 6, 6), 3, {"dtype": "f2"}),
         (LAYERS, (8,), 2, {"opset": 21, "save_as_external_data": True, "size_threshold": 0}),
+        (ROW_BIAS, (8,), 2, {}),
         (CONTROL_FLOW, (8,), 4, {}),
         (CONTROL_FLOW, (8,), 4, {"opset": 18, "constants": True}),
     ],
-    ids=["convolutions", "old", "half", "external", "subgraphs", "subgraph-constants"],
+    ids=["convolutions", "old", "half", "external", "row-bias", "subgraphs", "subgraph-constants"],
 )
 def test_integer_kernels_behind_the_same_interface(tmp_path, text, shape, nodes, options):
     path, batches = saved(tmp_path, text, **options), arrays(shape, options.get("dtype", "f4"))
@@ -101,7 +104,14 @@ def test_integer_kernels_behind_the_same_interface(tmp_path, text, shape, nodes,
 
     sessions = [ort.InferenceSession(each) for each in (path, target)]
     before, after = (np.array([s.run(None, {"x": x})[0] for x in batches[3::4]], float) for s in sessions)
+    assert report.error < 0.05
     assert 0 < report.error == pytest.approx(np.linalg.norm(after - before) / np.linalg.norm(before), 1e-3)
+
+
+def test_an_output_that_also_feeds_an_activation_keeps_its_negative_values(tmp_path):
+    text = "g (T[N,8,6,6] x) => (T[N,8,4,4] c, T[N,8,4,4] y) { c = Conv(x, kernel, bias)  y = Relu(c) }"
+    report, _ = quantized(saved(tmp_path, text), arrays((8, 6, 6)), 0.03)
+    assert report.accepted
 
 
 def test_held_out_samples_do_not_set_the_scales(tmp_path):
