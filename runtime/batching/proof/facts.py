@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from runtime.batching.proof.sizes import Product, Size, varies
 
 # Tensors up to this many elements have their values computed.
-MAX_VALUES = 1024
+MAX_VALUES = 1 << 14
 
 
 class Refusal(Exception):
@@ -98,11 +98,13 @@ class Tensor:
     flat: FlatIndex | None = None
     # The one-wide tensors that were joined along the last axis to make this one.
     columns: tuple["Tensor", ...] = ()
+    # The tensors of a sequence, which has no axes of its own.
+    items: tuple["Tensor", ...] = ()
 
     @property
     def shared(self) -> bool:
         """Whether the tensor is the same alone and in the larger run."""
-        return not self.leak and all(axis.shared for axis in self.axes or ())
+        return not self.leak and all(part.shared for part in self.axes or self.items)
 
     @property
     def shape(self) -> Shape:

@@ -31,6 +31,11 @@ class Declared:
     def dynamic(self) -> list[int]:
         return [index for index, size in enumerate(self.sizes) if size is None]
 
+    @property
+    def labelled(self) -> list[int]:
+        """The axes whose names say "batch", which is a hint and no evidence."""
+        return [index for index in self.dynamic if "batch" in self.labels[index].lower()]
+
     def tensor(self, name: str, given: Mapping[int, Axis]) -> Tensor:
         """The input's facts: each dynamic size that is not given is a symbol of its own."""
         sizes: list[Size] = [
@@ -75,10 +80,10 @@ def hypotheses(model: onnx.ModelProto, inputs: Mapping[str, Declared]) -> Iterat
 
 def _candidates(model: onnx.ModelProto, inputs: Mapping[str, Declared]) -> Iterator[Hypothesis]:
     nodes = itertools.chain(model.graph.node, *(function.node for function in model.functions))
-    recurrent = any(node.op_type in ("LSTM", "GRU", "RNN", "Scan", "Loop") for node in nodes)
+    recurrent = any(node.op_type in ("LSTM", "GRU", "RNN") for node in nodes)
     leading = any(0 in declared.dynamic for declared in inputs.values())
     options = {name: _options(declared, recurrent) for name, declared in inputs.items()}
-    labelled = any(_labelled(declared) for declared in inputs.values())
+    labelled = any(declared.labelled for declared in inputs.values())
     if not leading and not labelled:
         yield from _fixed(inputs, 0)
     usual = {name: choices[0] for name, choices in options.items()}
@@ -90,20 +95,19 @@ def _candidates(model: onnx.ModelProto, inputs: Mapping[str, Declared]) -> Itera
     if recurrent:
         yield from _fixed(inputs, 1)
     # Later inputs are the likelier to be parameters, so they are changed first.
-    for count in range(1, len(inputs) + 1):
-        for names in itertools.combinations(reversed(list(inputs)), count):
+    undecided = [name for name in reversed(options) if len(options[name]) > 1]
+    for count in range(1, len(undecided) + 1):
+        for names in itertools.combinations(undecided, count):
             for changed in itertools.product(*(options[name][1:] for name in names)):
                 yield Hypothesis(usual | dict(zip(names, changed, strict=True)))
 
 
-def _labelled(declared: Declared) -> list[int]:
-    return [index for index in declared.dynamic if "batch" in declared.labels[index].lower()]
-
-
 def _options(declared: Declared, recurrent: bool) -> list[int | None]:
-    """Where one input's dynamic batch axis may be. Names only set the order."""
-    second = 1 in declared.dynamic and (recurrent or len(declared.sizes) > 2)
-    likely = [*_labelled(declared), *([0] if 0 in declared.dynamic else []), *([1] if second else [])]
+    """Where one input's dynamic batch axis may be. Names only choose what is tried."""
+    # Merging along what the author calls time would be right, but would hide that the rows do mix.
+    rows_first = 0 in declared.labelled or declared.labels[:1] in (("N",), ("B",))
+    second = 1 in declared.dynamic and (recurrent or (len(declared.sizes) > 2 and not rows_first))
+    likely = [*declared.labelled, *([0] if 0 in declared.dynamic else []), *([1] if second else [])]
     return [*dict.fromkeys(likely), None]
 
 

@@ -10,8 +10,8 @@ import onnx
 from runtime.batching.proof import rules
 from runtime.batching.proof.facts import Refusal, Tensor
 from runtime.batching.proof.rules.constants import stored
-from runtime.batching.proof.sizes import varies
-from runtime.batching.proof.step import LEAK, ML, Goal, Step
+from runtime.batching.proof.sizes import MAX_SIZE, varies
+from runtime.batching.proof.step import LEAK, MAX_RANK, ML, Goal, Step
 
 # Nested loops and functions multiply the work, so a small file could otherwise take for ever.
 _MAX_VISITS = 200_000
@@ -91,12 +91,13 @@ class Interpreter:
 
     def _apply(self, step: Step) -> list[Tensor]:
         node = step.node
-        rule = rules.find(node)
-        if rule is None:
-            function = self._functions.get((node.domain, node.op_type, node.overload))
-            if function is None:
-                raise Refusal("is not an op that is known to keep rows apart")
+        rule, function = rules.find(node), self._function(node)
+        if function is not None:
+            if rule is not None or onnx.defs.has(node.op_type, node.domain):
+                raise Refusal("is both a built-in op and a function of the model")
             return self._call(function, step)
+        if rule is None:
+            raise Refusal("is not an op that is known to keep rows apart")
         outputs = [output if isinstance(output, Tensor) else Tensor(output) for output in rule(step)]
         if any(node.output[len(outputs) :]):
             raise Refusal("has an output that is not known to keep rows apart")
@@ -107,9 +108,14 @@ class Interpreter:
             self._check(tensor)
         return outputs
 
+    def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._functions.get((node.domain, node.op_type, node.overload))
+
     def _check(self, tensor: Tensor) -> None:
         followed = 0
-        for axis in tensor.axes or ():
+        for index, axis in enumerate(tensor.axes or ()):
+            if index >= MAX_RANK or (isinstance(axis.size, int) and axis.size > MAX_SIZE):
+                raise Refusal("makes a tensor too large to exist")
             followed += axis.followed
             if not axis.followed and not axis.uniform and varies(axis.size):
                 raise Refusal("makes an axis that depends on the batch size and does not hold the rows")
@@ -133,7 +139,8 @@ class Interpreter:
         """Go on past a node without its shapes, where no shape can matter to the verdict."""
         node = step.node
         inputs = [tensor for tensor in step.inputs if tensor is not None]
-        if self._goal.count is None or (all(tensor.shared for tensor in inputs) and _is_pure(node)):
+        same_for_all = all(tensor.shared for tensor in inputs) and _is_pure(node) and not self._function(node)
+        if self._goal.count is None or same_for_all:
             return [Tensor(None)] * len(node.output)
         refusal = error if isinstance(error, Refusal) else Refusal("has a form that could not be followed")
         refusal.node = refusal.node or describe(node)

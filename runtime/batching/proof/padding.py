@@ -38,7 +38,7 @@ def plan_padding(interpreter: Interpreter, inputs: Mapping[str, Declared], rows:
     trimmed = {}
     for name, tensor in outputs.items():
         lengths = {index: axis.size for index, axis in enumerate(tensor.axes or ()) if not axis.shared}
-        if tensor.leak or list(lengths.values()) not in ([], [_LENGTH]):
+        if not tensor.shared and (tensor.leak or list(lengths.values()) != [_LENGTH]):
             return None
         if lengths:
             (trimmed[name],) = lengths

@@ -8,7 +8,10 @@ import enum
 import hashlib
 import itertools
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+MAX_SIZE = 2**63
+_MAX_UNKNOWNS = 64
 
 
 class Trait(enum.IntFlag):
@@ -36,6 +39,8 @@ class Product:
 
     def __mul__(self, other: "Size") -> "Size":
         factor, unknowns = _split(other)
+        if len(unknowns) > _MAX_UNKNOWNS or abs(factor) > MAX_SIZE:
+            raise OverflowError("a size is squared without end")
         return _join(self.factor * factor, sorted(self.unknowns + unknowns))
 
     __rmul__ = __mul__
@@ -66,6 +71,11 @@ def is_natural(size: object) -> bool:
     if isinstance(size, Product):
         return size.factor > 0 and all(part.natural for part in size.unknowns)
     return isinstance(size, int) and size >= 0
+
+
+def whole(value: Any) -> Any:
+    """The value as an int if it is a whole float, since exporters compute sizes in either type."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def derived(op: str, *operands: object, natural: bool = True, traits: Trait = Trait.NONE) -> Product:

@@ -13,10 +13,10 @@ from typing import Any, Protocol, TypeAlias
 import onnx
 
 from runtime.batching.proof.facts import ONE, Axis, Refusal, Shape, Tensor, bare
-from runtime.batching.proof.sizes import Size, fresh, stretched, varies
+from runtime.batching.proof.sizes import Size, fresh, stretched, varies, whole
 
 LEAK = "uses the batch size or a row's position as a value"
-_MAX_RANK = 64
+MAX_RANK = 64
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,11 @@ class Step:
         """The values of an input that holds sizes or indices."""
         tensor = self.tensor(index)
         if tensor.values is not None:
-            return list(tensor.values.ravel().tolist())
+            return [whole(value) for value in tensor.values.ravel().tolist()]
         if not tensor.shared:
             raise Refusal("takes a size from the rows' values")
         length = tensor.shape[0].size if tensor.shape else 1
-        if len(tensor.shape) > 1 or not isinstance(length, int) or length > _MAX_RANK:
+        if len(tensor.shape) > 1 or not isinstance(length, int) or length > MAX_RANK:
             raise Refusal("takes a list of sizes of unknown length")
         return [fresh(natural=False) for _ in range(length)]
 

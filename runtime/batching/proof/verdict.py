@@ -54,7 +54,16 @@ def _search(model: onnx.ModelProto) -> RowPlan:
     if rows == 1 and all(_is_one_row(shapes[name], declared[name]) for name in shapes):
         reason_alone = "the model takes one row, so each row runs alone"
         return RowPlan(True, reason_alone, hypothesis.axes, dict.fromkeys(shapes, 0), fixed_rows=1)
-    guesses = {name: _guess_axis(shapes[name], declared[name], rows) for name in shapes}
+    # An output of unknown shape is taken to be laid out like the inputs of its rank, as a state is.
+    by_rank = {
+        len(inputs[name].sizes): axis for name, axis in reversed(hypothesis.axes.items()) if axis is not None
+    }
+    guesses = {
+        name: _declared_axis(declared[name], by_rank, rows)
+        if _is_untold(tensor)
+        else _guess_axis(tensor, rows)
+        for name, tensor in shapes.items()
+    }
     if None in guesses.values():
         return RowPlan(False, str(reason), fixed_rows=hypothesis.fixed_rows)
     return RowPlan(False, str(reason), hypothesis.axes, guesses, hypothesis.fixed_rows)
@@ -66,7 +75,7 @@ def _output_axes(graph: onnx.GraphProto, outputs: Mapping[str, Tensor], count: S
         found = {index: axis for index, axis in enumerate(tensor.axes or ()) if not axis.shared}
         if tensor.leak:
             raise _blame(graph, name, f"{LEAK} of output '{name}'")
-        if [axis.size for axis in found.values()] not in ([], [count]):
+        if not tensor.shared and [axis.size for axis in found.values()] != [count]:
             raise _blame(graph, name, f"gives output '{name}' no axis with exactly one entry for each row")
         axes[name] = next(iter(found), None)
         # Under a fixed batch, an output that copies a constant for each row is a constant itself.
@@ -97,16 +106,25 @@ def _is_one_row(tensor: Tensor, declared: Declared | None) -> bool:
     return fits and declared is not None and declared.sizes[:1] == (1,) and not declared.dynamic
 
 
-def _guess_axis(tensor: Tensor, declared: Declared | None, rows: Size) -> int | None:
+def _is_untold(tensor: Tensor) -> bool:
+    return tensor.axes is None and not tensor.items
+
+
+def _declared_axis(declared: Declared | None, by_rank: Mapping[int, int], rows: Size) -> int | None:
+    if declared is None:
+        return 0
+    axis = (declared.labelled or [by_rank.get(len(declared.sizes), 0)])[0]
+    return axis if declared.sizes[axis : axis + 1] in ((None,), (rows,)) else None
+
+
+def _guess_axis(tensor: Tensor, rows: Size) -> int | None:
     """The axis along which `mode: on` would split an output; None if it is known to have none."""
-    if tensor.axes is None:
-        if declared is None:
-            return 0
-        return 0 if declared.sizes[:1] in ((None,), (rows,)) else None
-    sizes = [axis.size for axis in tensor.axes]
+    sizes = [axis.size for axis in tensor.axes or ()]
     if any(has(size, Trait.BY_DATA) for size in sizes):
         return None
     if rows in sizes:
         return sizes.index(rows) if isinstance(rows, int) or sizes.count(rows) == 1 else None
-    untold = bool(sizes) and not isinstance(sizes[0], int) and divide(sizes[0], rows) is None
-    return 0 if untold and not operands_of(sizes[0], "input") else None
+    first = sizes[0] if sizes else 1
+    cut_by_value = operands_of(first, "slice") and has(first, Trait.UNTRACED)
+    other = isinstance(first, int) or divide(first, rows) is not None or operands_of(first, "input")
+    return None if cut_by_value or other else 0

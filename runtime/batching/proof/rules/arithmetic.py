@@ -6,8 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from runtime.batching.proof.facts import Edge, Tensor, known
-from runtime.batching.proof.sizes import Product, Size, add, derived, divide, fresh, is_natural, quotient
+from runtime.batching.proof.facts import MAX_VALUES, Edge, Tensor, known
+from runtime.batching.proof.sizes import (
+    Product,
+    Size,
+    add,
+    derived,
+    divide,
+    fresh,
+    is_natural,
+    quotient,
+    whole,
+)
 
 # A score this low gets no weight from a softmax beside ordinary scores. It is BERT's own mask value.
 SUPPRESSED = -1e4
@@ -78,7 +88,7 @@ def fold(op: str, operands: Sequence[Tensor]) -> Tensor | None:
         return None
     count = np.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
     with np.errstate(all="ignore"):
-        if all(array.dtype != object for array in arrays) and count <= _MAX_SYMBOLIC**2:
+        if all(array.dtype != object for array in arrays) and count <= MAX_VALUES:
             result = np.asarray(FUNCTIONS[op](*arrays))
             return known(result, result.dtype)
         dtype = _operand_type(op, operands)
@@ -94,10 +104,10 @@ def _symbolic(op: str, dtype: np.dtype[Any], values: Sequence[Any]) -> Any:
         return values[1] if values[0] else values[2]
     if not any(isinstance(value, Product) for value in values):
         return FUNCTIONS[op](*(np.array(value, dtype) for value in values)).item()
-    values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
+    values = list(map(whole, values))
     naturals = all(map(is_natural, values))
     if len(values) == 2 and all(isinstance(value, Size) for value in values):
-        result = _binary(op, values[0], values[1], whole=naturals and dtype.kind != "f")
+        result = _binary(op, values[0], values[1], floors=naturals and dtype.kind != "f")
         if result is not None:
             return result
     if op in ("Abs", "Ceil", "Floor") and naturals:
@@ -105,15 +115,15 @@ def _symbolic(op: str, dtype: np.dtype[Any], values: Sequence[Any]) -> Any:
     return derived(op, str(dtype), *values, natural=naturals and op in ("Max", "Min", "Mod", "Where"))
 
 
-def _binary(op: str, left: Size, right: Size, whole: bool) -> Size | None:
+def _binary(op: str, left: Size, right: Size, floors: bool) -> Size | None:
     if op == "Mul":
         return left * right
     if op in ("Add", "Sub"):
         return add(left, right if op == "Add" else right * -1)
     if op == "Div":
-        return quotient(left, right) if whole else divide(left, right)
+        return quotient(left, right) if floors else divide(left, right)
     if op == "Mod":
-        return 0 if whole and divide(left, right) is not None else None
+        return 0 if floors and divide(left, right) is not None else None
     if op in ("Max", "Min"):
         return left if left == right else None
     if op in _COMPARISONS:
@@ -150,14 +160,14 @@ def at_edge(op: str, edges: Sequence[Edge]) -> Edge | None:
         selected = op == "Where" and edges[0].first is not None and first is None and added <= SUPPRESSED
         return Edge(None, added, ordinary=True) if selected else Edge(first, added)
     if op in ("Mul", "And") and any(edge.added == 0 for edge in edges):
-        return Edge(None, 0.0)
+        return Edge(first, 0.0)
     if op == "Div" and edges[0].added == 0 and edges[1].added is None:
         return Edge(None, 0.0)
     if op in ("Add", "Sub"):
         terms = (edges[0], edges[1] if op == "Add" else _negated(edges[1]))
         if any(map(suppresses, terms)):
-            return Edge(None, SUPPRESSED, ordinary=True)
-    return None
+            return Edge(None, -np.inf, ordinary=True)
+    return None if first is None else Edge(first, None)
 
 
 def _negated(edge: Edge) -> Edge:

@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 
 from runtime.batching.proof.facts import Axis, Edge, Refusal, Shape, Tensor
-from runtime.batching.proof.rules.arithmetic import suppresses
+from runtime.batching.proof.rules.arithmetic import SUPPRESSED, suppresses
 from runtime.batching.proof.sizes import add, fresh, quotient
 from runtime.batching.proof.step import MICROSOFT, Step, by_position, match, mix, mixed, rule, stretch, widen
 
@@ -33,7 +33,10 @@ class _Attention:
         self.pair(batch, *rest[:-2])
         if len(rest) > 1:
             self._queries = match(self._queries, rest[-2])
-        self._along_keys(rest[-1:], rest[-1].edge == _MASK if rest else mask.mask_total)
+        is_mask = rest[-1].edge == _MASK if rest else mask.mask_total
+        self._along_keys(
+            rest[-1:], is_mask and self._step.attr("mask_filter_value", SUPPRESSED) <= SUPPRESSED
+        )
 
     def bias(self, index: int) -> None:
         """Terms for the scores, or a boolean mask, broadcast to [batch, heads, queries, keys]."""

@@ -11,6 +11,8 @@ from runtime.batching.proof.step import LEAK, Goal, Step, rule
 
 _INT64 = np.dtype(np.int64)
 _MAX_SCANNED = 1 << 20
+# Larger tensors of floats are weights, whose values tell nothing.
+_MAX_FLOATS = 256
 _NUMERIC = {
     getattr(onnx.TensorProto, name)
     for name in ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", "INT8", "UINT8", "INT16", "INT32", "INT64")
@@ -23,9 +25,13 @@ def stored(weight: onnx.TensorProto, goal: Goal) -> Tensor:
     # An export with a fixed batch folds initial states and class tokens into constants, one copy a row.
     per_row = isinstance(goal.count, int) and goal.count > 1 and any(d % goal.count == 0 for d in dims[:2])
     readable = weight.data_type in _NUMERIC and weight.data_location != onnx.TensorProto.EXTERNAL
-    if not readable or math.prod(dims) > (_MAX_SCANNED if per_row else MAX_VALUES):
+    limit = MAX_VALUES if weight.data_type in (weight.INT32, weight.INT64) else _MAX_FLOATS
+    if not readable or math.prod(dims) > (_MAX_SCANNED if per_row else limit):
         return Tensor(plain(*dims))
-    array = onnx.numpy_helper.to_array(weight)
+    try:
+        array = onnx.numpy_helper.to_array(weight)
+    except ValueError:
+        return Tensor(plain(*dims))
     return known(array, array.dtype)
 
 

@@ -46,8 +46,8 @@ def _either(left: Tensor, right: Tensor, loose: set[Size]) -> Tensor:
 def branch(step: Step) -> list[Tensor]:
     condition = step.tensor(0)
     _require_shared(condition, "its condition")
-    if condition.level is not None:
-        return step.run_graph(step.attr("then_branch" if condition.level else "else_branch"), [])
+    if condition.numbers is not None:
+        return step.run_graph(step.attr("then_branch" if condition.numbers.any() else "else_branch"), [])
     results = (step.run_graph(step.attr(name), []) for name in ("then_branch", "else_branch"))
     return [_either(left, right, set()) for left, right in zip(*results, strict=True)]
 
@@ -66,7 +66,7 @@ def _iterate(state: list[Tensor], body: Callable[[list[Tensor]], list[Tensor]]) 
 
 def _same(old: Tensor, new: Tensor) -> bool:
     facts = (old.values, old.level, old.below, old.flat)
-    no_facts = all(fact is None for fact in facts) and not old.mask_total and not old.columns
+    no_facts = all(fact is None for fact in facts) and not old.mask_total and not old.columns + old.items
     return old is new or (no_facts and old.axes == new.axes)
 
 

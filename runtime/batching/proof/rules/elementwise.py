@@ -18,7 +18,7 @@ _WIDE = {np.dtype(kind) for kind in (np.int32, np.int64, np.float32, np.float64)
 
 @rule("Abs Add And Ceil Div Equal Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Max Min Mod Mul Neg")
 @rule("Not Or Sqrt Sub Where Acos Acosh Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr")
-@rule("BitwiseXor Celu Clip Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish IsInf LeakyRelu Log Mean Mish")
+@rule("BitwiseXor Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish IsInf LeakyRelu Log Mean Mish")
 @rule("Pow PRelu Reciprocal RegexFullMatch Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign")
 @rule("StringConcat Sum Swish Tan Tanh ThresholdedRelu Xor Affine ScaledTanh ParametricSoftplus")
 @rule("Gelu FastGelu QuickGelu BiasGelu BiasAdd", MICROSOFT)
@@ -33,6 +33,9 @@ def elementwise(step: Step) -> list[Tensor]:
     if len(operands) == 2 and (index := _index_arithmetic(op, operands, axes)) is not None:
         return [index]
     if any(operand.leak for operand in operands):
+        # Exporters combine index tensors only to read off their common shape.
+        if op in ("Add", "Max") and all(o.shared or (o.leak and o.values is None) for o in operands):
+            return [Tensor(axes, leak=True)]
         raise Refusal(LEAK)
     if step.goal.padding:
         axes = tuple(_with_edge(op, operands, axes, index) for index in range(len(axes)))
@@ -43,6 +46,11 @@ def elementwise(step: Step) -> list[Tensor]:
 def _with_edge(op: str, operands: Sequence[Tensor], axes: Shape, index: int) -> Axis:
     if not axes[index].followed:
         return axes[index]
+    if op in ("LessOrEqual", "GreaterOrEqual"):
+        keys, queries = operands if op == "LessOrEqual" else operands[::-1]
+        # A causal mask shows the first position to every other.
+        if widen(keys.shape, len(axes))[index].ramp and queries.below is not None:
+            return replace(axes[index], edge=Edge(1.0, None))
     edges = [
         widen(operand.shape, len(axes))[index].edge or Edge(operand.level, operand.level)
         for operand in operands
@@ -124,9 +132,14 @@ def identity(step: Step) -> list[Tensor]:
     return [step.tensor(0)]
 
 
+@rule("Clip")
+def clip(step: Step) -> list[Shape]:
+    return [step.axes(0)]
+
+
 @rule("Dropout")
 def dropout(step: Step) -> list[Tensor | Shape]:
-    if (step.has(2) and step.peek(2).level != 0) or (step.opset < 7 and not step.attr("is_test")):
+    if (step.has(2) and step.sizes(2) != [0]) or (step.opset < 7 and not step.attr("is_test")):
         raise Refusal("drops values at random in training mode")
     return [step.data(0), step.axes(0)]
 

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from runtime.batching.proof.facts import Axis, FlatIndex, Refusal, Shape, Tensor, bare, plain
 from runtime.batching.proof.rules.constants import as_size
 from runtime.batching.proof.rules.layout import reshaped
 from runtime.batching.proof.sizes import divide, fresh, varies
 from runtime.batching.proof.step import (
     LEAK,
+    MAX_RANK,
     MICROSOFT,
     Goal,
     Step,
@@ -32,9 +35,39 @@ def gather(step: Step) -> list[Tensor]:
         return [table.with_values(table.values.take(indices.numbers, index))]
     if step.goal.padding and axis.size == step.goal.count and indices.level == 0 and indices.shared:
         return [table.with_axis(index, *bare(indices.shape))]
-    if indices.flat is not None and not axis.shared:
-        return [table.with_axis(index, *_flat_lookup(axis, indices.flat, step.goal))]
+    if not axis.shared and (flat := indices.flat or _unflattened(indices, axis)) is not None:
+        return [table.with_axis(index, *widen(_flat_lookup(axis, flat, step.goal), len(indices.shape)))]
     return [table.with_axis(index, *_lookup([axis], [indices]))]
+
+
+def _unflattened(indices: Tensor, axis: Axis) -> FlatIndex | None:
+    """Constant indices into an axis that holds several entries for each row, as row and entry."""
+    if indices.numbers is None or not isinstance(axis.inner, int) or axis.inner < 2:
+        return None
+    major, minor = map(indices.with_values, divmod(indices.numbers, axis.inner))
+    return FlatIndex(major, axis.inner, replace(minor, below=axis.inner))
+
+
+def _columns(indices: Tensor) -> list[Tensor]:
+    """The indices for each axis that a GatherND or ScatterND searches."""
+    *picks, depth = indices.shape
+    if not isinstance(depth.size, int) or depth.followed or depth.size > MAX_RANK:
+        raise Refusal("has indices of unknown depth")
+    if indices.numbers is not None:
+        return [indices.with_values(indices.numbers[..., at]) for at in range(depth.size)]
+    if indices.columns:
+        return [column.moved(column.shape[:-1]) for column in indices.columns]
+    return [indices.moved(tuple(picks))] * depth.size
+
+
+def _with_ramp(index: Tensor, axis: Axis) -> Tensor:
+    """Recognise the constant 0, 1, ..., B - 1 that an export with a fixed batch has for a Range."""
+    if index.numbers is None or not axis.followed:
+        return index
+    for at, size in enumerate(index.numbers.shape):
+        if size == axis.size and (np.moveaxis(index.numbers, at, -1) == np.arange(size)).all():
+            return index.with_axis(at, Axis(axis.size, inner=1, ramp=True))
+    return index
 
 
 def _flat_lookup(axis: Axis, index: FlatIndex, goal: Goal) -> Shape:
@@ -50,6 +83,7 @@ def _flat_lookup(axis: Axis, index: FlatIndex, goal: Goal) -> Shape:
 
 def _lookup(axes: Sequence[Axis], indices: Sequence[Tensor]) -> Shape:
     """The shape of `table[i, j, ...]`. A followed axis survives only a lookup of each index in order."""
+    indices = [_with_ramp(index, axis) for index, axis in zip(indices, axes, strict=True)]
     result = list(broadcast(*(index.shape for index in indices)))
     for axis, index in zip(axes, indices, strict=True):
         if axis.shared:
@@ -66,17 +100,13 @@ def _lookup(axes: Sequence[Axis], indices: Sequence[Tensor]) -> Shape:
 
 @rule("GatherND")
 def gather_nd(step: Step) -> list[Tensor]:
-    table, indices = step.data(0), step.tensor(1)
-    *picks, depth = indices.shape
-    kept = step.attr("batch_dims", 0)
-    if not isinstance(depth.size, int) or depth.followed:
-        raise Refusal("has indices of unknown depth")
-    searched, rest = table.shape[kept : kept + depth.size], table.shape[kept + depth.size :]
-    if not kept and (columns := indices.columns or (indices,) * (depth.size == 1)):
-        return [table.moved(_lookup(searched, [c.moved(c.shape[:-1]) for c in columns]) + rest)]
+    table, columns, kept = step.data(0), _columns(step.tensor(1)), step.attr("batch_dims", 0)
+    searched, rest = table.shape[kept : kept + len(columns)], table.shape[kept + len(columns) :]
+    if not kept:
+        return [table.moved(_lookup(searched, columns) + rest)]
     mix(*searched, why=_PICKS_ROWS)
-    paired = map(match, table.shape[:kept], step.axes(1))
-    return [table.moved((*paired, *bare(tuple(picks[kept:])), *rest))]
+    picks = step.axes(1)[:-1]
+    return [table.moved((*map(match, table.shape[:kept], picks), *picks[kept:], *rest))]
 
 
 def _paired(table: Shape, indices: Shape, index: int) -> list[Axis]:
@@ -109,14 +139,8 @@ def scatter_elements(step: Step) -> list[Shape]:
 
 @rule("ScatterND")
 def scatter_nd(step: Step) -> list[Shape]:
-    target, indices, updates = step.axes(0), step.tensor(1), step.axes(2)
-    *picks, depth = indices.shape
-    if not isinstance(depth.size, int) or depth.followed:
-        raise Refusal("has indices of unknown depth")
-    searched, rest = target[: depth.size], target[depth.size :]
-    columns = [column.moved(column.shape[:-1]) for column in indices.columns]
-    if not columns:
-        columns = [indices.moved(tuple(picks) if depth.size == 1 else bare(tuple(picks)))] * depth.size
+    target, columns, updates = step.axes(0), _columns(step.tensor(1)), step.axes(2)
+    searched, rest = target[: len(columns)], target[len(columns) :]
     written = list(map(match, _lookup(searched, columns), updates))
     # Each row must write to its own row of the target, and nothing else may vary.
     rows = [axis for axis in searched if not axis.shared]
@@ -125,7 +149,7 @@ def scatter_nd(step: Step) -> list[Shape]:
     if sum(not axis.shared for axis in written) != len(rows):
         raise Refusal("writes the values of several rows to one place")
     head = [Axis(axis.size, None if axis.shared else 1) for axis in searched]
-    return [(*head, *map(match, rest, updates[len(picks) :]))]
+    return [(*head, *map(match, rest, updates[len(written) :]))]
 
 
 @rule("OneHot")
@@ -134,7 +158,7 @@ def one_hot(step: Step) -> list[Shape]:
     if varies(depth):
         raise Refusal(LEAK)
     index = step.axis(len(axes) + 1, -1)
-    size = int(depth) if isinstance(depth, float) else as_size(depth)
+    size = as_size(depth)
     return [(*axes[:index], Axis(size), *axes[index:])]
 
 

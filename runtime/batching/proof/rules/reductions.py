@@ -146,7 +146,7 @@ def batch_normalization(step: Step) -> list[Shape]:
     return [_along(axes, 1, 2 if step.attr("spatial", 1) else None)]
 
 
-@rule("InstanceNormalization GroupNormalization LRN")
+@rule("InstanceNormalization GroupNormalization LRN ImageScaler")
 @rule("GroupNorm", MICROSOFT)
 def per_item_normalization(step: Step) -> list[Shape]:
     return [_along(step.axes(0), 1)]

@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from runtime.batching.proof.facts import Axis, Refusal, Shape, Tensor, known
+from runtime.batching.proof.facts import MAX_VALUES, ONE, Axis, Refusal, Shape, Tensor, known
 from runtime.batching.proof.rules.arithmetic import with_symbols
 from runtime.batching.proof.rules.constants import as_size
 from runtime.batching.proof.sizes import Size, add, clamped, derived, is_natural, varies
@@ -62,11 +62,51 @@ def _cut(axis: Axis, start: Size, end: Size, stride: Size, goal: Goal) -> Axis:
 
 @rule("Split")
 def split(step: Step) -> list[Tensor]:
-    tensor, parts = step.tensor(0), len(step.node.output)
+    return _split(step, len(step.node.output), step.listed("split", 1))
+
+
+@rule("SplitToSequence")
+def split_to_sequence(step: Step) -> list[Tensor]:
+    shape = step.tensor(0).shape
+    index = step.axis(len(shape), 0)
+    size = shape[index].size
+    sizes: list[Size] = step.sizes(1) if step.has(1) else [1]
+    if not step.has(1) or not step.peek(1).shape:
+        (each,) = sizes
+        if not isinstance(size, int) or not isinstance(each, int) or size > MAX_VALUES:
+            raise Refusal("makes a sequence whose length only a run can tell")
+        sizes = [min(each, size - start) for start in range(0, size, each)]
+    parts = _split(step, len(sizes), sizes)
+    if not step.has(1) and not step.attr("keepdims", 1):
+        parts = [part.with_axis(index) for part in parts]
+    return [Tensor(None, items=tuple(parts))]
+
+
+@rule("SequenceConstruct")
+def sequence_construct(step: Step) -> list[Tensor]:
+    return [Tensor(None, items=tuple(map(step.tensor, range(len(step.inputs)))))]
+
+
+@rule("SequenceAt")
+def sequence_at(step: Step) -> list[Tensor]:
+    (index,) = step.constants("position", 1) or []
+    return [step.tensor(0).items[index]]
+
+
+@rule("ConcatFromSequence")
+def concat_from_sequence(step: Step) -> list[Shape]:
+    items, stacks = step.tensor(0).items, step.attr("new_axis", 0)
+    if any(item.leak for item in items):
+        raise Refusal(LEAK)
+    index = step.axis(len(items[0].shape) + stacks, 0)
+    return [_joined([(*i.shape[:index], *(ONE,) * stacks, *i.shape[index:]) for i in items], index)]
+
+
+def _split(step: Step, parts: int, sizes: list[Size] | None) -> list[Tensor]:
+    tensor = step.tensor(0)
     index = step.axis(len(tensor.shape), 0)
     whole = tensor.shape[index]
     mix(whole, why="splits the batch axis")
-    sizes = step.listed("split", 1)
     if not sizes and isinstance(whole.size, int):
         each = -(-whole.size // parts)
         sizes = [min(each, whole.size - each * part) for part in range(parts)]

@@ -140,8 +140,8 @@ def _unshifted(step: Step, axes: list[Axis], named: list[int]) -> Shape:
 
 
 def _scaled(size: Size, scale: Size | float) -> Size:
-    if isinstance(scale, float) and scale.is_integer():
-        return size * int(scale)
+    if isinstance(scale, int):
+        return size * scale
     if isinstance(scale, float) and isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
     return derived("scale", size, scale)
