@@ -39,12 +39,12 @@ def pinned(command: Sequence[object], cores: Sequence[int] = ()) -> list[str]:
     return [*prefix, *map(str, command)]
 
 
-def answers(url: str) -> Callable[[], bool]:
+def answers(url: str, any_status: bool = False) -> Callable[[], bool]:
     client = httpx.Client(verify=False, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
     def probe() -> bool:
         with suppress(httpx.TransportError):
-            return client.get(url).status_code == 200
+            return client.get(url).status_code == 200 or any_status
         return False
 
     return probe
