@@ -82,6 +82,16 @@ class Tensor(msgspec.Struct, array_like=True, gc=False):
         return elements
 
 
+class StoredTensor(Tensor):
+    """A tensor that owns its bytes, and so can be kept, and written as JSON."""
+
+    data: bytes
+
+    @classmethod
+    def copy(cls, tensor: Tensor) -> "StoredTensor":
+        return cls(tensor.name, tensor.datatype, tensor.shape, bytes(tensor.data))
+
+
 def pack_strings(elements: list[bytes]) -> bytes:
     write_length = _LENGTH.pack
     return b"".join([write_length(len(element)) + element for element in elements])
@@ -130,6 +140,8 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     model_shape: Shape | None = None
     layout: str | None = None
     labels: tuple[str, ...] = ()
+    # Left out of the metadata, and of replies unless asked for by name.
+    hidden: bool = False
 
     def accepts(self, shape: Shape) -> bool:
         if self.shape is None:
@@ -137,3 +149,16 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return len(shape) == len(self.shape) and all(
             wanted in (-1, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
+
+
+def shapes_agree(one: Shape | None, other: Shape | None) -> bool:
+    """Whether some tensor could fit both declarations."""
+    if one is None or other is None:
+        return True
+    return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in zip(one, other, strict=True))
+
+
+def carry_sizes(shape: Shape, source: Shape, target: Shape) -> Shape:
+    """`target`, with its variable sizes filled in order from those that `source` has in `shape`."""
+    sizes = (size for size, declared in zip(shape, source, strict=True) if declared == -1)
+    return tuple(next(sizes) if declared == -1 else declared for declared in target)

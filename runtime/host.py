@@ -1,0 +1,51 @@
+"""The cores and memory that this process may really use: affinity and cgroup limits, not the host's totals."""
+
+import contextlib
+import ctypes
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def cpu_count(root: Path = _CGROUPS) -> int:
+    """How many threads can run at once without being throttled."""
+    quotas = [words for words in _limits(root, "", "cpu.max") if words[0] != "max"]
+    quotas += [
+        [*quota, *period]
+        for quota, period in zip(
+            _limits(root, "cpu", "cpu.cfs_quota_us"), _limits(root, "cpu", "cpu.cfs_period_us"), strict=False
+        )
+        if quota != ["-1"]
+    ]
+    return max(1, min([len(cores()), *(math.floor(int(quota) / int(period)) for quota, period in quotas)]))
+
+
+def memory_bytes(root: Path = _CGROUPS) -> int:
+    limits = [*_limits(root, "", "memory.max"), *_limits(root, "memory", "memory.limit_in_bytes")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
+
+
+def release_freed_memory() -> None:
+    """Hands the allocator's free pages back to the system, where the C library can."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _limits(root: Path, controller: str, file: str) -> Iterator[list[str]]:
+    """The words of `file` in this process's cgroup and each one above it. No controller means version 2."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                for group in (own, *own.parents):
+                    with contextlib.suppress(OSError):
+                        yield (root / controller / group / file).read_text().split()

@@ -1,0 +1,1 @@
+"""How the processes of one server start and talk to each other."""

@@ -1,0 +1,95 @@
+"""Child processes that never outlive their parent, and private sockets to reach them."""
+
+import asyncio
+import ctypes
+import os
+import secrets
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from runtime.ipc.peer import Peer
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """A fresh interpreter running `main(connection, *inherited)`, where each argument is a socket."""
+
+    def __init__(
+        self,
+        main: str,
+        title: str,
+        inherited: Sequence[socket.socket] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._connection, theirs = socket.socketpair()
+        descriptors = [theirs.fileno(), *(each.fileno() for each in inherited)]
+        # The import path is handed down whole, so that a `runtime` folder in the working directory is ignored.
+        code = (
+            f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import enter; "
+            f"enter({main!r}, {os.getpid()}, {descriptors!r})"
+        )
+        without_keys = {name: value for name, value in os.environ.items() if not name.startswith("OPSERVE_")}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, f"opserve-{title}"],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**without_keys, **(environment or {})},
+                process_group=0,  # Ctrl-C is for the parent, which then drains.
+            )
+        self.pid = self._process.pid
+
+    async def connect(self, handler: object = None) -> Peer:
+        return await Peer.over(self._connection, handler)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def end(self) -> str:
+        """Kills the process if it still runs, and says how it ended."""
+        self.kill()
+        return describe_exit(await asyncio.to_thread(self._process.wait))
+
+
+def describe_exit(code: int) -> str:
+    return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
+
+
+def enter(main: str, parent: int, descriptors: list[int]) -> None:
+    """The first thing that a child runs."""
+    die_with(parent)
+    resolve(main)(*(socket.socket(fileno=descriptor) for descriptor in descriptors))
+
+
+def resolve(name: str) -> Callable[..., object]:
+    module, _, attribute = name.partition(":")
+    function: Callable[..., object] = getattr(__import__(module, fromlist=[attribute]), attribute)
+    return function
+
+
+def die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def private_listener() -> socket.socket:
+    """A listening socket with no file to leave behind. Check who connects with `is_same_user`."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0opserve-{secrets.token_hex(16)}")
+    listener.listen(1024)
+    return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    return str(listener.getsockname().decode())
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.getuid())
