@@ -1,0 +1,269 @@
+"""One device's queue: decides which rows run next. It has no clock, thread or tensor in it."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+J = TypeVar("J")
+
+# With no limit set, a batch is sized to hold the device for about this long.
+SLICE_SECONDS = 0.05
+MAX_ROWS = 4096
+# Work that has waited this long shares the device with more urgent work instead of yielding to it.
+PATIENCE_SECONDS = 2.0
+
+_IDLE_LANES = 256
+_LENGTH_CANDIDATES = 256
+
+
+@dataclass(slots=True)
+class Policy:
+    """A model's rules, read anew for every batch."""
+
+    merge: bool = False
+    split: bool = False
+    max_rows: int | None = None
+    # Every run takes exactly this many rows, so a request is cut wherever that fills one.
+    fixed_rows: int | None = None
+    delay_seconds: float = 0.0
+    # What a new lane assumes for its first batch.
+    first_rows: int = 8
+    paused: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Work(Generic[J]):
+    """Rows `start` to `start + rows` of a job. `length` is what padding would have to even out."""
+
+    job: J
+    rows: int
+    arrived: float
+    length: int = 1
+    start: int = 0
+    # The most pieces of work, this one included, that its batch may hold.
+    company: int = MAX_ROWS
+    is_cut: bool = False
+    dropped: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Lane(Generic[J]):
+    """Work that could share a run. Work in a lane that is not `divisible` runs whole and alone."""
+
+    model: "ModelQueue[J]"
+    priority: float
+    divisible: bool
+    padded: bool
+    waiting: deque[Work[J]] = field(default_factory=deque)
+    used_seconds: float = 0.0
+    # Per row, and per unit of length where lengths are padded.
+    unit_seconds: float = 0.0
+    quickest_seconds: float = math.inf
+
+    def row_limit(self, length: int = 1) -> int:
+        policy = self.model.policy
+        if limit := policy.max_rows or policy.fixed_rows:
+            return min(limit, policy.fixed_rows or limit)
+        if not self.unit_seconds:
+            return policy.first_rows
+        # A model whose every run is slower than the slice must still get the chance to show that rows are cheap.
+        seconds = max(SLICE_SECONDS, 2.2 * self.quickest_seconds)
+        return max(1, min(MAX_ROWS, int(seconds / (self.unit_seconds * length))))
+
+    def ready_at(self) -> float:
+        """When a batch should start: at once, unless a delay is set and the batch could still grow."""
+        policy, head = self.model.policy, self.waiting[0]
+        if not (policy.delay_seconds and policy.merge and self.divisible) or head.company < MAX_ROWS:
+            return 0.0
+        limit = self.row_limit(head.length)
+        totals = itertools.accumulate(work.rows for work in self.waiting if not work.dropped)
+        return 0.0 if any(rows >= limit for rows in totals) else head.arrived + policy.delay_seconds
+
+
+@dataclass(slots=True, eq=False)
+class ModelQueue(Generic[J]):
+    policy: Policy = field(default_factory=Policy)
+    lanes: dict[Hashable, Lane[J]] = field(default_factory=dict)
+    active: dict[Lane[J], None] = field(default_factory=dict)
+    used_seconds: float = 0.0
+    lane_clock: float = 0.0
+
+    def lane(self, key: Hashable, priority: float, divisible: bool, padded: bool = False) -> Lane[J]:
+        """The lane for `key`. A lower `priority` is more urgent."""
+        lane = self.lanes.get(key)
+        if lane is None:
+            if len(self.lanes) >= 2 * len(self.active) + _IDLE_LANES:
+                self.lanes = {known: lane for known, lane in self.lanes.items() if lane.waiting}
+            lane = self.lanes[key] = Lane(self, priority, divisible, padded)
+        return lane
+
+
+@dataclass(slots=True)
+class Batch(Generic[J]):
+    lane: Lane[J]
+    pieces: list[Work[J]]
+    rows: int
+    length: int
+
+
+class Scheduler(Generic[J]):
+    """Models share the device's time evenly, and the lanes of a model share its part.
+
+    Whoever has used the least goes next. One that was idle starts level with those being served,
+    so it neither waits behind a flood nor saves up time.
+    """
+
+    def __init__(self) -> None:
+        self._active: dict[ModelQueue[J], None] = {}
+        self._clock = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._active)
+
+    def add(self, lane: Lane[J], work: Work[J]) -> None:
+        if not lane.waiting:
+            self._activate(lane)
+        lane.waiting.append(work)
+
+    def retry(self, batch: Batch[J], company: int) -> None:
+        """Puts a failed batch back in front, to run in smaller company until the culprit is alone."""
+        self._activate(batch.lane)
+        for work in reversed(batch.pieces):
+            work.company = company
+            batch.lane.waiting.appendleft(work)
+
+    def next_batch(self, now: float) -> Batch[J] | None:
+        """Forms a batch from what waits now. Call it only when the device can take one."""
+        models = list(self._active)
+        if len(models) > 1:
+            models.sort(key=lambda model: model.used_seconds)
+        for model in models:
+            while not model.policy.paused and (lane := _choose_lane(model, now)):
+                batch = _take(lane)
+                if not lane.waiting:
+                    self._deactivate(lane)
+                if batch:
+                    self._clock, model.lane_clock = model.used_seconds, lane.used_seconds
+                    return batch
+        return None
+
+    def wake_at(self) -> float | None:
+        """When delayed work becomes due, if `next_batch` had nothing."""
+        due = (lane.ready_at() for model in self._active if not model.policy.paused for lane in model.active)
+        return min(due, default=None)
+
+    def charge(self, batch: Batch[J], seconds: float, succeeded: bool = True) -> None:
+        """Accounts for a batch's time on the device."""
+        lane = batch.lane
+        lane.used_seconds += seconds
+        lane.model.used_seconds += seconds
+        if succeeded and batch.rows:
+            measured = seconds / (batch.rows * batch.length)
+            lane.unit_seconds = (lane.unit_seconds + measured) / 2 if lane.unit_seconds else measured
+            # Scaled down when many rows ran, so that a large first batch does not pass for the least cost.
+            lane.quickest_seconds = min(lane.quickest_seconds, seconds if batch.rows == 1 else seconds / 2.5)
+
+    def clear(self, model: ModelQueue[J]) -> list[Work[J]]:
+        """Takes out everything that a model has waiting."""
+        removed: list[Work[J]] = []
+        for lane in list(model.active):
+            removed += lane.waiting
+            lane.waiting.clear()
+            self._deactivate(lane)
+        return removed
+
+    def _activate(self, lane: Lane[J]) -> None:
+        model = lane.model
+        if not model.active:
+            model.used_seconds = max(model.used_seconds, self._clock)
+            self._active[model] = None
+        lane.used_seconds = max(lane.used_seconds, model.lane_clock)
+        model.active[lane] = None
+
+    def _deactivate(self, lane: Lane[J]) -> None:
+        del lane.model.active[lane]
+        if not lane.model.active:
+            del self._active[lane.model]
+
+
+def _choose_lane(model: ModelQueue[J], now: float) -> Lane[J] | None:
+    ready = [lane for lane in model.active if lane.ready_at() <= now]
+    if len(ready) <= 1:
+        return ready[0] if ready else None
+    urgent = min(lane.priority for lane in ready)
+    return min(
+        (
+            lane
+            for lane in ready
+            if lane.priority == urgent or now - lane.waiting[0].arrived > PATIENCE_SECONDS
+        ),
+        key=lambda lane: (lane.used_seconds, lane.priority, lane.waiting[0].arrived),
+    )
+
+
+def _take(lane: Lane[J]) -> Batch[J] | None:
+    waiting, policy = lane.waiting, lane.model.policy
+    while waiting and waiting[0].dropped:
+        waiting.popleft()
+    if not waiting:
+        return None
+    head = waiting[0]
+    limit = lane.row_limit(head.length)
+    # What was already cut can only go on in pieces.
+    if lane.divisible and head.rows > limit and (policy.split or head.is_cut):
+        return Batch(lane, [_cut(head, limit)], limit, head.length)
+    batch = Batch(lane, [waiting.popleft()], head.rows, head.length)
+    if waiting and lane.divisible and policy.merge and head.company > 1:
+        if lane.padded:
+            _add_similar_lengths(batch)
+        else:
+            _add_in_order(batch, limit)
+    return batch
+
+
+def _cut(work: Work[J], rows: int) -> Work[J]:
+    piece = Work(work.job, rows, work.arrived, work.length, work.start, work.company, is_cut=True)
+    work.is_cut = True
+    work.start += rows
+    work.rows -= rows
+    return piece
+
+
+def _add_in_order(batch: Batch[J], limit: int) -> None:
+    waiting, pieces, rows = batch.lane.waiting, batch.pieces, batch.rows
+    company = pieces[0].company
+    while waiting and rows < limit and len(pieces) < company:
+        work = waiting[0]
+        if work.company != company:
+            break
+        if work.dropped:
+            waiting.popleft()
+        elif rows + work.rows <= limit:
+            pieces.append(waiting.popleft())
+            rows += work.rows
+        else:
+            if batch.lane.model.policy.fixed_rows:
+                pieces.append(_cut(work, limit - rows))
+                rows = limit
+            break
+    batch.rows = rows
+
+
+def _add_similar_lengths(batch: Batch[J]) -> None:
+    """Adds the work nearest in length, while the padding costs less than a share of a run of its own."""
+    lane, head = batch.lane, batch.pieces[0]
+    allowance = lane.quickest_seconds / lane.unit_seconds / 2 if lane.unit_seconds else head.length
+    candidates = [lane.waiting.popleft() for _ in range(min(len(lane.waiting), _LENGTH_CANDIDATES))]
+    for work in sorted(candidates, key=lambda work: abs(work.length - head.length)):
+        if work.dropped or work.company != head.company or len(batch.pieces) >= head.company:
+            continue
+        length, rows = max(batch.length, work.length), batch.rows + work.rows
+        padding = rows * length - batch.rows * batch.length - work.rows * work.length
+        if padding <= allowance and rows <= lane.row_limit(length):
+            batch.pieces.append(work)
+            batch.rows, batch.length = rows, length
+    taken = set(batch.pieces)
+    lane.waiting.extendleft(work for work in reversed(candidates) if work not in taken and not work.dropped)
