@@ -15,6 +15,11 @@ class Device(msgspec.Struct, frozen=True):
     # The shared library of a plugin provider.
     library: str | None = None
     reduced_precision: bool = False
+    # How NVIDIA's management library knows the card; its numbering ignores CUDA_VISIBLE_DEVICES.
+    uuid: str | None = None
+
+    def with_one_thread(self) -> "Device":
+        return msgspec.structs.replace(self, threads=1)
 
     @property
     def kind(self) -> str:

@@ -19,7 +19,9 @@ RunOptions = ort.RunOptions
 _BF16 = DTYPES["BF16"]
 _ONNX_BF16 = 16
 _FATAL_ONLY = 4
-_DEVICE_FAULT = re.compile(r"CUDA failure (?!2:)|CUDA error|CUDNN_STATUS_EXECUTION_FAILED|[Dd]evice.{0,8}lost")
+_DEVICE_FAULT = re.compile(
+    r"CUDA failure (?!2:)|CUDA error|CUDNN_STATUS_EXECUTION_FAILED|[Dd]evice.{0,8}lost"
+)
 # The engine's source locations, with the C++ signature that follows them.
 _SOURCE = re.compile(r"\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with [^\]]*\])? )?")
 _FOLDERS = re.compile(r"(?<![\w'.])/(?:[^/\s\"']+/)+")
@@ -65,7 +67,10 @@ def _provider_options(device: Device) -> list[tuple[str, dict[str, Any]]]:
             ("CUDAExecutionProvider", cuda),
         ],
         "cann": [
-            (device.provider, {"device_id": device.index, "precision_mode": precision, "dump_om_model": False})
+            (
+                device.provider,
+                {"device_id": device.index, "precision_mode": precision, "dump_om_model": False},
+            )
         ],
     }
     return [*chains.get(device.kind, []), (CPU_PROVIDER, {})]

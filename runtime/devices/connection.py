@@ -1,0 +1,50 @@
+"""A worker's end of the link to one HTTP process."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+
+import msgspec
+
+from runtime.batching.scheduler import Work
+from runtime.devices.messages import Job, Report, Submission
+from runtime.ipc.arena import Arena
+from runtime.ipc.frames import FrameReader, frame
+
+_READ_BYTES = 1 << 16
+
+
+class Connection:
+    def __init__(self, accepted: socket.socket) -> None:
+        """The other side opens with the descriptors of two arenas: for requests and for replies."""
+        _, descriptors, _, _ = socket.recv_fds(accepted, 1, 2)
+        if len(descriptors) != 2:
+            raise ConnectionError
+        requests, self.replies = map(Arena, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self.socket = accepted
+        # The jobs not yet answered or cancelled.
+        self.waiting: dict[int, Work[Job]] = {}
+        self._reader = FrameReader()
+        self._decode = msgspec.msgpack.Decoder(Submission, ext_hook=requests.ext_hook).decode
+        self.send(Report([]))
+
+    def receive(self) -> Iterator[Submission]:
+        """All that has arrived. Raises ConnectionError once the other side has gone."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                chunk = self.socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+                if not chunk:
+                    raise ConnectionError
+                yield from map(self._decode, self._reader.feed(chunk))
+                if len(chunk) < _READ_BYTES:
+                    return
+
+    def send(self, report: Report) -> None:
+        # A side that has gone is noticed on the next read.
+        try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this call)
+            self.socket.sendall(frame(report))
+        except OSError:
+            pass

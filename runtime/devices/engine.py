@@ -1,0 +1,74 @@
+"""A model open on a worker's device: stages a batch, runs it, and notes the runs that are profiled."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from runtime.batching import merging
+from runtime.batching.rows import RowPlan
+from runtime.devices.device import CPU_PROVIDER, Device
+from runtime.devices.messages import Hosting, Opened
+from runtime.devices.session import Session
+from runtime.errors import InvalidError
+from runtime.profiling.sampling import Window
+from runtime.tensors import Array, Tensor
+
+
+class Engine:
+    """Built on the loader thread; after that `stage` is called by the worker's loop and `run` by its device."""
+
+    def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
+        model, began = hosting.model, time.monotonic()
+        self._session = Session(
+            Path(model.path), device, profile=profile, bfloat16_outputs=model.bfloat16_outputs
+        )
+        self.window = Window() if profile else None
+        self.opened = Opened(open_seconds=time.monotonic() - began)
+        if device.is_accelerator:
+            self.opened.cpu_fallback_nodes = sum(
+                node[2] == CPU_PROVIDER for node in self._session.placement()
+            )
+        # How long a warm run takes for each row; 0 if unknown.
+        self.row_seconds = 0.0
+
+    def warm_up(self, hosting: Hosting) -> None:
+        """Best effort: inputs that ran on one device may still be refused by another."""
+        if hosting.warm_up is None:
+            return
+        began = time.monotonic()
+        try:
+            self.run({each.name: each.array() for each in hosting.warm_up})
+        except InvalidError:
+            return
+        self.opened.warm_up_seconds = time.monotonic() - began
+        rows = merging.count_rows(hosting.model.rows, {each.name: each.shape for each in hosting.warm_up})
+        self.row_seconds = self.opened.warm_up_seconds / (rows or 1)
+
+    def rows_to_run(self, rows: int) -> int:
+        """How many rows a batch of `rows` should be filled to."""
+        return rows
+
+    def stage(
+        self, plan: RowPlan, requests: Sequence[Sequence[Tensor]], length: int | None, filled_to: int
+    ) -> Any:
+        """Prepares a merged run; the result is for `run`."""
+        return merging.merge(plan, requests, length, filled_to)
+
+    def run(
+        self, feeds: Any, names: Sequence[str] = (), options: Any = None, rows: int | None = None
+    ) -> dict[str, Array]:
+        """`rows` marks a run of real traffic, which alone counts as a sample."""
+        if self.window is None:
+            return self._session.run(feeds, names, options)
+        self.window.note(None, 0.0)
+        outputs = self._session.run(feeds, names, options)
+        self.window.rows.pop()
+        self.window.note(rows, time.monotonic())
+        return outputs
+
+    def harvest(self) -> tuple[bytes, list[int | None]]:
+        """Ends the window. The session goes on serving, without the profiler's cost."""
+        assert self.window is not None
+        rows, self.window = self.window.rows, None
+        return self._session.end_profiling(), rows

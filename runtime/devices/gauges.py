@@ -1,0 +1,33 @@
+"""A device's memory and utilisation, read in its worker."""
+
+import functools
+from typing import Any
+
+import psutil
+import pynvml
+
+from runtime import host
+from runtime.devices.device import Device
+
+
+@functools.cache
+def _card(uuid: str) -> Any:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+
+_host_bytes = functools.cache(host.memory_bytes)
+
+
+def read(device: Device) -> tuple[int | None, int | None, float | None]:
+    """Bytes in use, bytes in all, and the busy share; None for what the device does not tell."""
+    if not device.is_accelerator:
+        return psutil.Process().memory_info().rss, _host_bytes(), None
+    if not device.uuid:
+        return None, None, None
+    try:
+        card = _card(device.uuid)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+        return memory.used, memory.total, pynvml.nvmlDeviceGetUtilizationRates(card).gpu / 100
+    except pynvml.NVMLError:
+        return None, None, None

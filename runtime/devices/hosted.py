@@ -1,0 +1,213 @@
+"""One model inside a worker: puts its jobs into lanes, and turns its batches into runs and results."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.batching import merging
+from runtime.batching.confirmation import Sampler
+from runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, ModelQueue, Work
+from runtime.devices.engine import Engine
+from runtime.devices.messages import Hosting, Job, Result
+from runtime.errors import TooLargeError
+from runtime.graphs import layouts
+from runtime.profiling.trace import NodeTime, RunTrace
+from runtime.tensors import Array, Tensor
+
+MAX_REPLY_BYTES = 2 << 30
+
+# Takes the engine's run options; returns each piece's outputs.
+Execution = Callable[[Any], list[list[Tensor]]]
+
+_KNOWN_FORMS = 1024
+_REFORMAT_SAMPLES = 16
+
+
+@dataclass(slots=True)
+class Progress:
+    """A job that runs in several pieces."""
+
+    arrays: dict[str, Array]
+    missing_rows: int
+    parts: dict[int, list[Tensor]] = field(default_factory=dict)
+    started: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class _Form:
+    """What follows from a job's names and shapes alone."""
+
+    rows: int | None
+    lane_key: Hashable
+    # The same with the length axes left out, where the model can be padded.
+    padded_key: Hashable
+    shared_inputs: tuple[int, ...]
+
+
+class Hosted:
+    def __init__(self, hosting: Hosting) -> None:
+        # A later verdict can withdraw the plan's permissions, but work in the queue still needs its axes.
+        self.plan = hosting.model.rows
+        self.queue: ModelQueue[Job] = ModelQueue()
+        self.engine: Engine | None = None
+        self.loading = False
+        self.in_flight = 0
+        self.used_at = self.opened_at = self.sampled_at = 0.0
+        self._forms: dict[Hashable, _Form] = {}
+        self.update(hosting)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.engine is not None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has yet to run since it was opened."""
+        return self.used_at == self.opened_at
+
+    def update(self, hosting: Hosting) -> None:
+        model = hosting.model
+        self.hosting = hosting
+        self.sampler = Sampler(self.plan) if model.rows.independent and not model.confirmed else None
+        self._padding = model.rows.padding if model.confirmed and not model.rows.fixed_rows else None
+        self.use(self.engine)
+
+    def use(self, engine: Engine | None) -> None:
+        self.engine = engine
+        self.queue.policy = policy = self.hosting.model.policy()
+        policy.paused = not self.is_ready
+        if engine and engine.row_seconds:
+            policy.first_rows = max(1, min(MAX_ROWS, int(SLICE_SECONDS / engine.row_seconds)))
+
+    def admit(self, job: Job, now: float) -> tuple[Lane[Job], Work[Job]]:
+        inputs = job.inputs
+        signature = (job.outputs, job.priority, *[(each.name, each.shape) for each in inputs])
+        form = self._forms.get(signature) or self._learn(signature, job)
+        priority = job.priority or math.inf
+        if form.rows is None:
+            return self.queue.lane(job.priority, priority, divisible=False), Work(job, 1, now)
+        length = self._padding and merging.paddable_length(self._padding, inputs)
+        key = form.padded_key if length else form.lane_key
+        if form.shared_inputs:
+            key = (key, *[hashlib.blake2b(inputs[index].data).digest() for index in form.shared_inputs])
+        lane = self.queue.lanes.get(key) or self.queue.lane(key, priority, True, bool(length))
+        return lane, Work(job, form.rows, now, length or 1, 0, 1 if job.alone else MAX_ROWS)
+
+    def prepare(self, batch: Batch[Job]) -> Execution:
+        engine, pieces, plan = self.engine, batch.pieces, self.plan
+        assert engine is not None
+        first = pieces[0].job
+        filled_to = 0
+        if batch.lane.divisible:
+            policy = self.queue.policy
+            filled_to = policy.fixed_rows or (engine.rows_to_run(batch.rows) if policy.split else 0)
+        if len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows:
+            feeds = {each.name: each.array() for each in first.inputs}
+            return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows))]
+        requests = [self._piece(work) if work.is_cut else work.job.inputs for work in pieces]
+        rows = [work.rows for work in pieces]
+        lengths = [work.length for work in pieces] if batch.lane.padded else None
+        staged = engine.stage(plan, requests, batch.length if lengths else None, filled_to)
+
+        def execute(options: Any) -> list[list[Tensor]]:
+            outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows))
+            return merging.split(plan, outputs, rows, lengths, filled_to)
+
+        return execute
+
+    def collect(
+        self, work: Work[Job], outputs: list[Tensor], started: float, seconds: float
+    ) -> Result | None:
+        """Notes a finished piece of a job that was cut; with the last one, returns the job's result."""
+        progress: Progress = work.job.progress
+        progress.parts[work.start] = outputs
+        progress.started = progress.started or started
+        progress.seconds += seconds
+        progress.missing_rows -= work.rows
+        if progress.missing_rows:
+            return None
+        joined = merging.join_rows(self.plan, [progress.parts[start] for start in sorted(progress.parts)])
+        return Result(work.job.id, joined, None, progress.started, progress.seconds)
+
+    def _piece(self, work: Work[Job]) -> list[Tensor]:
+        job = work.job
+        if job.progress is None:
+            rows = merging.count_rows(self.plan, {each.name: each.shape for each in job.inputs})
+            job.progress = Progress({each.name: each.array() for each in job.inputs}, rows or 0)
+        return merging.take_rows(self.plan, job.progress.arrays, work.start, work.rows)
+
+    def _learn(self, signature: Hashable, job: Job) -> _Form:
+        axes = self.plan.input_axes
+        length_axes = self.plan.padding.input_axes if self.plan.padding else {}
+
+        def key(ignored: dict[str, int]) -> Hashable:
+            sizes = [
+                (
+                    name,
+                    [size for at, size in enumerate(shape) if at not in (axes.get(name), ignored.get(name))],
+                )
+                for name, shape in shapes.items()
+            ]
+            # Text, since its hash is computed only once.
+            return repr((job.outputs, job.priority, bool(ignored), sizes))
+
+        if len(self._forms) >= _KNOWN_FORMS:
+            self._forms.clear()
+        shapes = {each.name: each.shape for each in job.inputs}
+        shared = tuple(index for index, name in enumerate(shapes) if axes.get(name) is None)
+        # With a mask of another length than its tokens, a lookup could reach into a neighbour's row.
+        is_even = len({shapes[name][axis] for name, axis in length_axes.items() if name in shapes}) <= 1
+        form = _Form(
+            merging.count_rows(self.plan, shapes) if is_even else None, key({}), key(length_axes), shared
+        )
+        self._forms[signature] = form
+        return form
+
+
+class HostedReformat(Hosted):
+    """Layout conversions: numpy in place of an engine, timed step by step."""
+
+    def __init__(self, hosting: Hosting) -> None:
+        super().__init__(hosting)
+        self.traces: list[RunTrace] = []
+
+    @property
+    def is_ready(self) -> bool:
+        return True
+
+    def prepare(self, batch: Batch[Job]) -> Execution:
+        job = batch.pieces[0].job
+        (tensor,), conversion = job.inputs, job.conversion
+        assert conversion is not None
+
+        def execute(_: Any) -> list[list[Tensor]]:
+            trace = RunTrace(int(time.monotonic() * 1e6), 0, 1, [])
+
+            def record(op_type: str, seconds: float) -> None:
+                start, micros = trace.start_us + trace.duration_us, math.ceil(seconds * 1e6)
+                trace.nodes.append(
+                    NodeTime(op_type, op_type, "numpy", start, micros, micros, 0, (tensor.shape,))
+                )
+                trace.duration_us += micros
+
+            converted = layouts.convert(tensor.array(), conversion, record)
+            if len(self.traces) < _REFORMAT_SAMPLES:
+                self.traces.append(trace)
+            return [[Tensor.of(tensor.name, converted)]]
+
+        return execute
+
+
+def _bounded(outputs: dict[str, Array]) -> dict[str, Array]:
+    size = sum([array.nbytes for array in outputs.values()])
+    if size > MAX_REPLY_BYTES:
+        raise TooLargeError(f"the outputs take {size} bytes; a reply may hold {MAX_REPLY_BYTES}")
+    return outputs
+
+
+def _whole(outputs: dict[str, Array]) -> list[Tensor]:
+    return [Tensor.of(name, array) for name, array in _bounded(outputs).items()]

@@ -1,0 +1,103 @@
+"""Where a worker's runs happen, and the watchdog that ends those that take too long."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from runtime import errors
+from runtime.devices.messages import WorkerSettings
+from runtime.devices.session import DeviceFaultError, RunOptions
+from runtime.ipc.arena import Arena
+
+T = TypeVar("T")
+
+# The engine checks for termination between nodes only. A node that overstays this long ends the process.
+_GRACE_SECONDS = 2.0
+
+
+class Outcome(msgspec.Struct, Generic[T]):
+    value: T | errors.OpserveError
+    started: float
+    seconds: float
+
+
+class Runner:
+    """On a CPU, runs inline: a second thread would only take turns with the first.
+
+    On an accelerator, runs on one fixed thread, so that the worker's loop can stage the next batch meanwhile.
+    """
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._timeout_seconds = settings.run_timeout_seconds
+        self._thread = ThreadPoolExecutor(1, "device") if settings.device.is_accelerator else None
+        self._options = RunOptions()
+        self._current: tuple[float, Any, dict[Arena, list[int]]] | None = None
+        self._posted: deque[Callable[[], object]] = deque()
+        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
+
+    def post(self, callback: Callable[[], object]) -> None:
+        """From any thread: has the worker's loop call `callback`."""
+        self._posted.append(callback)
+        os.eventfd_write(self.wakeup, 1)
+
+    def call_posted(self) -> None:
+        os.eventfd_read(self.wakeup)
+        while self._posted:
+            self._posted.popleft()()
+
+    def run(
+        self, work: Callable[[Any], T], jobs: dict[Arena, list[int]], then: Callable[[Outcome[T]], object]
+    ) -> None:
+        """Calls `work` with the engine's run options, then `then` on the worker's loop.
+
+        The ids in `jobs` stand on their arenas' boards for as long as it runs.
+        """
+        if self._thread is None:
+            then(self._guarded(work, jobs))
+            return
+
+        def on_thread() -> None:
+            outcome = self._guarded(work, jobs)
+            self.post(lambda: then(outcome))
+
+        self._thread.submit(on_thread)
+
+    def watch(self) -> None:
+        """Called a few times a second from another thread."""
+        if current := self._current:
+            started, options, jobs = current
+            overdue = time.monotonic() - started - self._timeout_seconds
+            if overdue > 0:
+                options.terminate = True
+            if overdue > _GRACE_SECONDS:
+                for arena in jobs:
+                    arena.post_overdue()
+                os._exit(1)
+
+    def _guarded(self, work: Callable[[Any], T], jobs: dict[Arena, list[int]]) -> Outcome[T]:
+        if self._options.terminate:
+            self._options = RunOptions()
+        for arena, ids in jobs.items():
+            arena.post_running(ids)
+        value: T | errors.OpserveError
+        started = time.monotonic()
+        self._current = started, self._options, jobs
+        try:
+            value = work(self._options)
+        except DeviceFaultError as fault:
+            # The jobs stay on the board, so that this counts as their crash.
+            os.write(2, f"the device failed: {fault}\n".encode())
+            os._exit(1)
+        except Exception as error:
+            value = errors.as_failure(error).with_traceback(None)
+            if self._options.terminate:
+                value = errors.overdue(self._timeout_seconds)
+        self._current = None
+        for arena in jobs:
+            arena.post_running(())
+        return Outcome(value, started, time.monotonic() - started)

@@ -1,0 +1,239 @@
+"""The loop of a device's worker process: take jobs in, form a batch when the device is free, answer."""
+
+import functools
+import select
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from runtime import errors
+from runtime.batching.confirmation import confirm
+from runtime.batching.merging import UnsplittableError
+from runtime.batching.rows import RowPlan
+from runtime.batching.scheduler import Batch, Scheduler, Work
+from runtime.devices.connection import Connection
+from runtime.devices.hosted import Hosted, HostedReformat
+from runtime.devices.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
+from runtime.devices.residency import Residency
+from runtime.devices.runner import Outcome, Runner
+from runtime.ipc.arena import SHARED_FROM_BYTES, Arena
+from runtime.ipc.process import is_same_user
+from runtime.models.model import REFORMAT
+from runtime.profiling.trace import parse_trace
+from runtime.tensors import Tensor
+
+# Calls a method of the supervisor; safe from any thread.
+Notify = Callable[..., None]
+
+
+class Worker:
+    """Holds nothing that a crash could lose: the other side keeps each job until it is answered."""
+
+    def __init__(self, settings: WorkerSettings, listener: socket.socket, notify: Notify) -> None:
+        self.runner = Runner(settings)
+        self.residency = Residency(settings, self.runner, self._fail_waiting)
+        self.active_at = time.monotonic()
+        self._notify = notify
+        self._listener = listener
+        self._profiling = bool(settings.profile_interval_seconds)
+        self._scheduler: Scheduler[Job] = Scheduler()
+        self._connections: dict[int, Connection] = {}
+        self._running: list[Batch[Job]] = []
+        self._poller = select.epoll()
+        self._poller.register(self.runner.wakeup, select.EPOLLIN)
+        self._poller.register(listener, select.EPOLLIN)
+        self._reformat = self.residency.models[REFORMAT.key] = HostedReformat(Hosting(REFORMAT))
+
+    def serve(self) -> None:
+        timeout: float | None = None
+        while True:
+            for descriptor, _ in self._poller.poll(timeout):
+                if connection := self._connections.get(descriptor):
+                    self._receive(connection)
+                elif descriptor == self.runner.wakeup:
+                    self.runner.call_posted()
+                else:
+                    self._accept()
+            timeout = None
+            if self._scheduler and self._can_start():
+                now = time.monotonic()
+                if batch := self._scheduler.next_batch(now):
+                    self._start(batch)
+                    timeout = 0 if self._scheduler else None
+                elif (due := self._scheduler.wake_at()) is not None:
+                    timeout = max(0.0, due - now)
+
+    def host(self, hosting: Hosting, make_room: bool) -> Future[Opened] | None:
+        """Adds a model or updates its settings. Returns the load that this began, if any."""
+        models = self.residency.models
+        hosted = models.get(hosting.model.key) or models.setdefault(hosting.model.key, Hosted(hosting))
+        hosted.update(hosting)
+        if hosting.eager and (make_room or hosted.engine or self.residency.has_room(hosted)):
+            return self.residency.want(hosted)
+        return None
+
+    def drop(self, key: int) -> None:
+        if hosted := self.residency.forget(key):
+            self._fail_waiting(hosted, errors.UnavailableError(f"{hosted.hosting.model.title} was unloaded"))
+
+    def tidy(self) -> None:
+        """Called about once a second."""
+        now = time.monotonic()
+        for hosted in list(self.residency.models.values()):
+            self._harvest_if_complete(hosted, now)
+        if self._reformat.traces:
+            traces, self._reformat.traces = self._reformat.traces, []
+            if self._profiling:
+                self._notify("profiled", REFORMAT.key, traces)
+        self.residency.refresh_profiles(now)
+        self.residency.release_memory()
+        for connection in self._connections.values():
+            connection.replies.trim()
+
+    def _accept(self) -> None:
+        accepted, _ = self._listener.accept()
+        try:
+            if not is_same_user(accepted):
+                raise ConnectionError
+            self._connections[accepted.fileno()] = Connection(accepted)
+            self._poller.register(accepted, select.EPOLLIN)
+        except ConnectionError:
+            accepted.close()
+
+    def _receive(self, connection: Connection) -> None:
+        now = self.active_at = time.monotonic()
+        models, waiting, add = self.residency.models, connection.waiting, self._scheduler.add
+        try:
+            for submission in connection.receive():
+                for job in submission.jobs:
+                    hosted = models.get(job.key)
+                    if hosted is None:
+                        gone = errors.UnavailableError("the model was unloaded; try again")
+                        connection.send(Report([Result(job.id, [], errors.pack(gone))]))
+                        continue
+                    job.origin = connection
+                    lane, waiting[job.id] = hosted.admit(job, now)
+                    add(lane, waiting[job.id])
+                    if hosted.engine is None and not hosted.is_ready:
+                        self.residency.want(hosted)
+                for job_id in submission.cancelled:
+                    if work := waiting.pop(job_id, None):
+                        work.dropped = True
+        except ConnectionError:
+            for work in waiting.values():
+                work.dropped = True
+            waiting.clear()
+            del self._connections[connection.socket.fileno()]
+            connection.socket.close()
+
+    def _can_start(self) -> bool:
+        """A second batch is staged behind the running one, once enough waits that it would not be a runt."""
+        if len(self._running) != 1:
+            return not self._running
+        (running,) = self._running
+        unanswered = sum(len(connection.waiting) for connection in self._connections.values())
+        return unanswered >= 2 * len(running.pieces) or running.pieces[-1].is_cut
+
+    def _start(self, batch: Batch[Job]) -> None:
+        hosted = self.residency.models[batch.pieces[0].job.key]
+        hosted.in_flight += 1
+        self._running.append(batch)
+        finish = functools.partial(self._finish, hosted, batch)
+        try:
+            execution = hosted.prepare(batch)
+        except Exception as error:
+            finish(Outcome(errors.as_failure(error), time.monotonic(), 0.0))
+            return
+        jobs: dict[Arena, list[int]] = {}
+        for work in batch.pieces:
+            jobs.setdefault(work.job.origin.replies, []).append(work.job.id)
+        self.runner.run(execution, jobs, finish)
+
+    def _finish(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
+        hosted.in_flight -= 1
+        self._running.remove(batch)
+        now = hosted.used_at = self.active_at = outcome.started + outcome.seconds
+        self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
+        results: dict[Connection, list[Result]] = {batch.pieces[0].job.origin: []}
+        if isinstance(outcome.value, list):
+            for work, outputs in zip(batch.pieces, outcome.value, strict=True):
+                job = work.job
+                result = (
+                    hosted.collect(work, outputs, outcome.started, outcome.seconds)
+                    if work.is_cut
+                    else Result(job.id, outputs)
+                )
+                if result and job.origin.waiting.pop(job.id, None):
+                    for each in result.outputs:
+                        if len(each.data) >= SHARED_FROM_BYTES:
+                            result.outputs = job.origin.replies.share(result.outputs)
+                            break
+                    results.setdefault(job.origin, []).append(result)
+        else:
+            self._recover(hosted, batch, outcome.value)
+        key, limit, counted = hosted.hosting.model.key, batch.lane.row_limit(batch.length), True
+        rows = (
+            batch.rows if batch.lane.divisible else hosted.hosting.model.rows_in(batch.pieces[0].job.inputs)
+        )
+        for connection, answers in results.items():
+            connection.send(Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted))
+            counted = False
+        if hosted.sampler and isinstance(outcome.value, list):
+            self._try_confirming(hosted, batch.pieces[0].job)
+        self._harvest_if_complete(hosted, now)
+        self.residency.advance()
+
+    def _recover(self, hosted: Hosted, batch: Batch[Job], error: errors.OpserveError) -> None:
+        """Only a request that fails alone is at fault."""
+        key = hosted.hosting.model.key
+        if isinstance(error, UnsplittableError):
+            self._notify("judged", key, RowPlan(False, str(error)))
+        if len(batch.pieces) == 1 or key not in self.residency.models:
+            for work in batch.pieces:
+                self._fail(work, error)
+        else:
+            # Halving would cost a run timeout at each level.
+            slow = isinstance(error, errors.DeadlineError)
+            self._scheduler.retry(batch, 1 if slow else (len(batch.pieces) + 1) // 2)
+
+    def _fail(self, work: Work[Job], error: errors.OpserveError) -> None:
+        job = work.job
+        if rest := job.origin.waiting.pop(job.id, None):
+            rest.dropped = True
+            job.origin.send(Report([Result(job.id, [], errors.pack(error))]))
+
+    def _fail_waiting(self, hosted: Hosted, error: errors.OpserveError) -> None:
+        for work in self._scheduler.clear(hosted.queue):
+            self._fail(work, error)
+
+    def _try_confirming(self, hosted: Hosted, job: Job) -> None:
+        engine, sampler, plan = hosted.engine, hosted.sampler, hosted.plan
+        if not (engine and sampler and (rows := sampler.offer(job.inputs))):
+            return
+
+        def trial(options: Any) -> RowPlan | None:
+            return confirm(lambda feeds: engine.run(feeds, (), options), plan, rows)
+
+        def conclude(outcome: Outcome[RowPlan | None]) -> None:
+            if isinstance(outcome.value, RowPlan):
+                hosted.sampler = None
+                self._notify("judged", job.key, outcome.value)
+
+        self.runner.run(trial, {}, conclude)
+
+    def _harvest_if_complete(self, hosted: Hosted, now: float) -> None:
+        engine = hosted.engine
+        if not (engine and engine.window and engine.window.is_complete(now)):
+            return
+
+        def harvest(_: Any) -> None:
+            if engine.window and (runs := parse_trace(*engine.harvest())):
+                self._notify("profiled", hosted.hosting.model.key, runs)
+
+        def account(outcome: Outcome[None]) -> None:
+            hosted.sampled_at = now
+            self.residency.budget.spend(outcome.seconds, now)
+
+        self.runner.run(harvest, {}, account)

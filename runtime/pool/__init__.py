@@ -1,0 +1,1 @@
+"""The pool: sends each request to a device, and owns it until it is answered."""

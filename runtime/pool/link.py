@@ -1,0 +1,195 @@
+"""An HTTP process's connection to one worker, and the tickets that are out with it."""
+
+import asyncio
+import os
+import socket
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import msgspec
+
+from runtime import errors
+from runtime.devices.messages import Job, Report, Submission
+from runtime.ipc import arena
+from runtime.ipc.frames import FrameReader, frame
+from runtime.request import Answer, Done
+
+_UNKNOWN_ROW_SECONDS = 0.001
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A job from its submission to its answer, through any number of worker crashes."""
+
+    job: Job
+    rows: int
+    size_bytes: int
+    done: Done
+    submitted: float
+    # The devices that may run it.
+    devices: tuple[str, ...]
+    link: "Link | None" = None
+    expiry: asyncio.TimerHandle | None = None
+    expected_seconds: float = 0.0
+    losses: int = 0
+
+    def cancel(self) -> None:
+        if self.expiry:
+            self.expiry.cancel()
+        if self.link:
+            self.link.withdraw(self)
+
+    def fail(self, error: errors.OpserveError) -> None:
+        self.cancel()
+        self.done(error)
+
+
+class Link(asyncio.Protocol):
+    """Connects when it has work. The worker's socket outlives its process, so a connection never fails."""
+
+    def __init__(
+        self,
+        device: str,
+        address: str,
+        ran: Callable[[str, Report], None],
+        overran: Callable[[Ticket, errors.OpserveError], None],
+        lost: Callable[["Link", list[Ticket], list[Ticket], bool], None],
+    ) -> None:
+        self.device = device
+        self.is_up = False
+        self.tickets: dict[int, Ticket] = {}
+        self.tickets_by_model: Counter[int] = Counter()
+        self.rows = self.size_bytes = 0
+        self.expected_seconds = 0.0
+        self.row_seconds: dict[int, float] = {}
+        self.row_limits: dict[int, int] = {}
+        self._address, self._ran, self._overran, self._lost = address, ran, overran, lost
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._connecting: asyncio.Task[object] | None = None
+        self._outbox = Submission([], [])
+        self._flushing = False
+
+    def seconds_for(self, key: int, rows: int) -> float:
+        return rows * self.row_seconds.get(key, _UNKNOWN_ROW_SECONDS)
+
+    def running(self) -> tuple[int, ...]:
+        return self._replies.running() if self._transport else ()
+
+    def send(self, ticket: Ticket) -> None:
+        job = ticket.job
+        ticket.link = self
+        ticket.expected_seconds = ticket.rows * self.row_seconds.get(job.key, _UNKNOWN_ROW_SECONDS)
+        self.tickets[job.id] = ticket
+        self.tickets_by_model[job.key] += 1
+        self.rows += ticket.rows
+        self.size_bytes += ticket.size_bytes
+        self.expected_seconds += ticket.expected_seconds
+        self._outbox.jobs.append(job)
+        if not self._flushing:
+            self._flush_soon()
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self._take(ticket.job.id)
+        self._outbox.cancelled.append(ticket.job.id)
+        if not self._flushing:
+            self._flush_soon()
+
+    def connect(self) -> None:
+        if self._transport or self._connecting:
+            return
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(self._address)
+        descriptors = [arena.create_memory(), arena.create_memory()]
+        socket.send_fds(connection, [b"\0"], descriptors)
+        self._requests, self._replies = map(arena.Arena, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._reader = FrameReader()
+        self._decode = msgspec.msgpack.Decoder(Report, ext_hook=self._replies.ext_hook).decode
+        self._connecting = self._loop.create_task(
+            self._loop.create_unix_connection(lambda: self, sock=connection)
+        )
+
+    def trim(self) -> None:
+        if self._transport:
+            self._requests.trim()
+
+    def close(self) -> None:
+        self._lost = lambda *_: None
+        if self._connecting:
+            self._connecting.cancel()
+        if self._transport:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport, self._connecting = cast(asyncio.Transport, transport), None
+        self._flush()
+
+    def data_received(self, data: bytes) -> None:
+        self.is_up = True
+        for payload in self._reader.feed(data):
+            report = self._decode(payload)
+            if report.rows:
+                self.row_seconds[report.key] = report.seconds / report.rows
+                self.row_limits[report.key] = report.row_limit
+            if report.counted:
+                self._ran(self.device, report)
+            for result in report.results:
+                ticket = self._take(result.id)
+                if ticket is None:
+                    continue
+                if ticket.expiry:
+                    ticket.expiry.cancel()
+                if result.error is None:
+                    waited = (result.started or report.started) - ticket.submitted
+                    ticket.done(Answer(result.outputs, waited, result.seconds or report.seconds))
+                elif isinstance(error := errors.unpack(result.error), errors.DeadlineError):
+                    self._overran(ticket, error)
+                else:
+                    ticket.done(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        running, overdue = set(self._replies.running()), self._replies.overdue()
+        self._transport, self.is_up = None, False
+        self._outbox = Submission([], [])
+        tickets = [ticket for job_id in list(self.tickets) if (ticket := self._take(job_id))]
+        self._lost(
+            self,
+            [ticket for ticket in tickets if ticket.job.id in running],
+            [ticket for ticket in tickets if ticket.job.id not in running],
+            overdue,
+        )
+
+    def _take(self, job_id: int) -> Ticket | None:
+        ticket = self.tickets.pop(job_id, None)
+        if ticket is not None:
+            ticket.link = None
+            self.tickets_by_model[ticket.job.key] -= 1
+            self.rows -= ticket.rows
+            self.size_bytes -= ticket.size_bytes
+            self.expected_seconds = self.expected_seconds - ticket.expected_seconds if self.tickets else 0.0
+        return ticket
+
+    def _flush_soon(self) -> None:
+        self._flushing = True
+        self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing = False
+        if self._transport is None:
+            if self.tickets:
+                self.connect()
+            return
+        submission, self._outbox = self._outbox, Submission([], [])
+        if self.size_bytes >= arena.SHARED_FROM_BYTES:
+            submission.jobs = [self._shared(job) for job in submission.jobs if job.id in self.tickets]
+        if not self._transport.is_closing():
+            self._transport.write(frame(submission))
+
+    def _shared(self, job: Job) -> Job:
+        if self.tickets[job.id].size_bytes < arena.SHARED_FROM_BYTES:
+            return job
+        return msgspec.structs.replace(job, inputs=self._requests.share(job.inputs))

@@ -1,0 +1,262 @@
+"""Sends jobs to the least loaded device, bounds the queues, and resends what a crashed worker held."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from runtime import errors
+from runtime.batching import merging
+from runtime.devices.messages import Job, Report
+from runtime.graphs.layouts import Conversion
+from runtime.models.model import Model
+from runtime.pool.link import Link, Ticket
+from runtime.pool.quarantine import Quarantine
+from runtime.request import Answer, Cancellable, Done, Options
+from runtime.tensors import Tensor
+
+# How often a job is resent after crashes in which no job of this process was running.
+_MAX_LOSSES = 8
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """Where a device's two workers listen. The spare one starts when a suspect request is sent to it."""
+
+    device: str
+    address: str
+    spare_address: str
+
+
+class PoolSettings(msgspec.Struct, frozen=True):
+    """The bounds are for each device's queue, from this process."""
+
+    endpoints: tuple[Endpoint, ...]
+    max_rows: int
+    max_bytes: int
+    run_timeout_seconds: float
+
+
+class Pool:
+    """Lives on one event loop. `ran` hears of each run, with the name of its device."""
+
+    def __init__(self, settings: PoolSettings, ran: Callable[[str, Report], None]) -> None:
+        self.settings = settings
+        self._ids = itertools.count(1)
+        self._quarantine = Quarantine()
+        self._links = {
+            each.device: Link(each.device, each.address, ran, self._convict, self._recover)
+            for each in settings.endpoints
+        }
+        self._spares = {
+            each.device: Link(each.device, each.spare_address, ran, self._convict, self._recover)
+            for each in settings.endpoints
+        }
+        self.devices = tuple(self._links)
+        self._all = [*self._links.values(), *self._spares.values()]
+        for link in self._links.values():
+            link.connect()
+
+    def submit(
+        self,
+        model: Model,
+        inputs: list[Tensor],
+        outputs: tuple[str, ...],
+        rows: int,
+        options: Options,
+        done: Done,
+        conversion: Conversion | None = None,
+    ) -> Cancellable:
+        """Queues inputs that are known to fit the model. A refusal is raised; all else goes to `done`."""
+        devices = (self.pinned(model, options.device),) if options.device else model.devices or self.devices
+        job = Job(next(self._ids), model.key, inputs, outputs, options.priority, False, conversion)
+        if rows > 1 and len(devices) > 1 and (spread := self._spread(model, job, devices, options, done)):
+            return spread
+        return self._queue(job, rows, devices, options, done)
+
+    def pinned(self, model: Model, device: str) -> str:
+        allowed = model.devices or self.devices
+        for name in (device, f"{device}:0", device.removesuffix(":0")):
+            if name in allowed:
+                return name
+        raise errors.InvalidError(
+            f"{model.title} cannot run on '{device}'; its devices are {', '.join(allowed)}"
+        )
+
+    def waiting(self) -> dict[str, int]:
+        """The requests that wait for each device."""
+        depths = dict.fromkeys(self.devices, 0)
+        for link in self._all:
+            depths[link.device] += len(link.tickets.keys() - link.running())
+        return depths
+
+    def fill(self) -> dict[str, float]:
+        """How close each device's queue is to refusing work."""
+        return {name: self._fill(link) for name, link in self._links.items()}
+
+    def pending_by_model(self) -> dict[int, int]:
+        """The requests that wait, by model key."""
+        return Counter(
+            link.tickets[each].job.key for link in self._all for each in link.tickets.keys() - link.running()
+        )
+
+    async def drain(self, key: int) -> None:
+        """Waits for a model's requests to finish, then forgets it."""
+        while any(link.tickets_by_model[key] for link in self._all):
+            await asyncio.sleep(0.005)
+        for link in self._all:
+            for table in (link.tickets_by_model, link.row_seconds, link.row_limits):
+                table.pop(key, None)
+
+    async def trim(self) -> None:
+        for link in self._all:
+            link.trim()
+
+    def close(self) -> None:
+        for link in self._all:
+            link.close()
+            for ticket in list(link.tickets.values()):
+                ticket.fail(errors.UnavailableError("the server is shutting down"))
+
+    def _queue(self, job: Job, rows: int, devices: tuple[str, ...], options: Options, done: Done) -> Ticket:
+        size_bytes = 0
+        for each in job.inputs:
+            size_bytes += len(each.data)
+        ticket = Ticket(job, rows, size_bytes, done, time.monotonic(), devices)
+        if self._quarantine.until and self._quarantine.holds(job.key):
+            if verdict := self._quarantine.verdict(job):
+                raise type(verdict)(f"this same request has just failed: {verdict}")
+            job.alone = True
+        link = self._choose(ticket)
+        if link.rows >= self.settings.max_rows or link.size_bytes >= self.settings.max_bytes:
+            link = self._with_room(ticket)
+        link.send(ticket)
+        if options.timeout_seconds:
+            ticket.expiry = asyncio.get_running_loop().call_later(
+                options.timeout_seconds, self._expire, ticket, options.timeout_seconds
+            )
+        return ticket
+
+    def _choose(self, ticket: Ticket) -> Link:
+        links = self._spares if ticket.job.alone else self._links
+        if len(ticket.devices) == 1:
+            return links[ticket.devices[0]]
+        key, rows = ticket.job.key, ticket.rows
+        return min(
+            (links[name] for name in ticket.devices),
+            key=lambda link: (not link.is_up, link.expected_seconds + link.seconds_for(key, rows)),
+        )
+
+    def _fill(self, link: Link) -> float:
+        return max(link.rows / self.settings.max_rows, link.size_bytes / self.settings.max_bytes)
+
+    def _with_room(self, ticket: Ticket) -> Link:
+        links = self._spares if ticket.job.alone else self._links
+        link = min((links[name] for name in ticket.devices), key=self._fill)
+        # One model's flood must not lock the others out, so a model with little waiting gets a reserve.
+        is_minor = 4 * link.tickets_by_model[ticket.job.key] < len(link.tickets)
+        if self._fill(link) >= (2 if is_minor else 1):
+            raise errors.UnavailableError(
+                f"the queue of device '{link.device}' is full ({link.rows} rows, {link.size_bytes} bytes)"
+            )
+        return link
+
+    def _spread(
+        self, model: Model, job: Job, devices: tuple[str, ...], options: Options, done: Done
+    ) -> Cancellable | None:
+        """Shares a request that is above the batch limit among the devices, where that is safe."""
+        policy = model.policy()
+        rows = merging.count_rows(model.rows, {each.name: each.shape for each in job.inputs})
+        learnt = max(self._links[name].row_limits.get(job.key, 0) for name in devices)
+        limit = policy.max_rows or policy.fixed_rows or learnt or 256
+        if not (policy.split and rows and rows > limit):
+            return None
+        share = limit * math.ceil(math.ceil(rows / limit) / len(devices))
+        starts = range(0, rows, share)
+        arrays = {each.name: each.array() for each in job.inputs}
+        spread = _Spread(model, len(starts), done)
+        try:
+            for index, start in enumerate(starts):
+                count = min(share, rows - start)
+                inputs = merging.take_rows(model.rows, arrays, start, count)
+                part = msgspec.structs.replace(job, id=next(self._ids), inputs=inputs)
+                spread.tickets.append(self._queue(part, count, devices, options, spread.receiver(index)))
+        except errors.OpserveError:
+            spread.cancel()
+            raise
+        return spread
+
+    def _expire(self, ticket: Ticket, seconds: float) -> None:
+        if ticket.link and ticket.job.id not in ticket.link.running():
+            ticket.fail(errors.DeadlineError(f"the request's timeout of {seconds:g} s passed in the queue"))
+
+    def _convict(self, ticket: Ticket, error: errors.OpserveError) -> None:
+        self._quarantine.convict(ticket.job, error)
+        ticket.fail(error)
+        key = ticket.job.key
+        for link in self._all:
+            running = link.running()
+            for other in [each for each in link.tickets.values() if each.job.key == key]:
+                if other.link is link and other.job.id not in running:
+                    if self._quarantine.verdict(other.job):
+                        other.fail(error)
+                    elif not other.job.alone:
+                        link.withdraw(other)
+                        self._resend(other)
+
+    def _recover(
+        self, link: Link, suspects: Sequence[Ticket], others: Sequence[Ticket], overdue: bool
+    ) -> None:
+        """A request is only blamed if it takes a worker down while it runs alone on a spare."""
+        convicted = len(suspects) == 1 and (overdue or suspects[0].job.alone)
+        for ticket in () if convicted else suspects:
+            ticket.job.alone = True
+            self._resend(ticket)
+        for ticket in others:
+            ticket.losses += not suspects
+            if ticket.losses < _MAX_LOSSES:
+                self._resend(ticket)
+            else:
+                ticket.fail(errors.UnavailableError(f"the worker of device '{link.device}' keeps stopping"))
+        if convicted:
+            crash = errors.CrashError("this request crashed the engine")
+            self._convict(
+                suspects[0], errors.overdue(self.settings.run_timeout_seconds) if overdue else crash
+            )
+        if link is self._links[link.device]:
+            link.connect()
+
+    def _resend(self, ticket: Ticket) -> None:
+        ticket.job.alone |= self._quarantine.holds(ticket.job.key)
+        self._choose(ticket).send(ticket)
+
+
+class _Spread:
+    """The parts of one request on several devices."""
+
+    def __init__(self, model: Model, parts: int, done: Done) -> None:
+        self.tickets: list[Ticket] = []
+        self._model, self._parts, self._done = model, parts, done
+        self._answers: dict[int, Answer] = {}
+
+    def cancel(self) -> None:
+        for ticket in self.tickets:
+            ticket.cancel()
+        self.tickets.clear()
+
+    def receiver(self, index: int) -> Done:
+        def receive(answer: Answer | errors.OpserveError) -> None:
+            if not isinstance(answer, Answer):
+                self.cancel()
+                return self._done(answer)
+            self._answers[index] = answer
+            if len(self._answers) == self._parts:
+                self.tickets.clear()
+                parts = [self._answers[each] for each in range(self._parts)]
+                outputs = merging.join_rows(self._model.rows, [part.outputs for part in parts])
+                self._done(Answer(outputs, answer.queue_seconds, answer.run_seconds))
+
+        return receive

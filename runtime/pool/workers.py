@@ -1,0 +1,218 @@
+"""The supervisor's side of the workers: starts them, replaces them, and tells them what to serve."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import msgspec
+
+from runtime import errors
+from runtime.background import Background
+from runtime.batching.rows import RowPlan
+from runtime.devices import discovery
+from runtime.devices.messages import Hosting, Opened, Status, WorkerSettings
+from runtime.ipc.frames import restore
+from runtime.ipc.peer import Peer, PeerLostError
+from runtime.ipc.process import Child, address_of, private_listener
+from runtime.pool.pool import Endpoint
+from runtime.pool.quarantine import QUARANTINE_SECONDS
+from runtime.profiling.trace import RunTrace
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 1.0
+_START_SECONDS = 120.0
+# Past the run timeout, how long a worker may go without answering at all.
+_SILENCE_SECONDS = 5.0
+
+
+class Listener(Protocol):
+    def profiled(self, device: str, key: int, runs: list[RunTrace]) -> None: ...
+    def judged(self, key: int, plan: RowPlan) -> None: ...
+
+
+class WorkerProcess:
+    """One worker's slot. Its listening socket lives here, so clients can connect while it is being replaced."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        listener: Listener,
+        hostings: dict[int, Hosting],
+        environment: Mapping[str, str],
+    ) -> None:
+        self._environment = environment
+        self.settings = settings
+        self.device = settings.device
+        self.socket = private_listener()
+        self.status = Status()
+        self.restarts = 0
+        # Set while a replacement refuses to start.
+        self.is_failing = False
+        self.child: Child | None = None
+        self.peer: Peer | None = None
+        self._listener = listener
+        self._hostings = hostings
+        self._up = asyncio.Event()
+
+    @property
+    def is_up(self) -> bool:
+        return self._up.is_set()
+
+    def profiled(self, key: int, runs: list[RunTrace]) -> None:
+        self._listener.profiled(self.device.name, key, runs)
+
+    def judged(self, key: int, plan: RowPlan) -> None:
+        self._listener.judged(key, plan)
+
+    async def start(self, reopen: Sequence[int] = ()) -> None:
+        self.child = Child(
+            "runtime.devices.control:main", f"worker-{self.device.name}", [self.socket], self._environment
+        )
+        self.peer = await self.child.connect(self)
+        hostings = [
+            msgspec.structs.replace(each, eager=key in reopen) for key, each in self._hostings.items()
+        ]
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                self.status = restore(await self.peer.call("start", self.settings, hostings), Status)
+        except (errors.OpserveError, TimeoutError) as error:
+            ending = await self.stop()
+            cause = f"its worker ended with {ending}" if isinstance(error, PeerLostError) else error
+            raise errors.UnavailableError(
+                f"device '{self.device.name}' cannot be used: {cause}. {discovery.cure(self.device)}"
+            ) from None
+        self.is_failing = False
+        self._up.set()
+
+    async def stop(self) -> str:
+        self._up.clear()
+        child, self.child, self.peer = self.child, None, None
+        return await child.end() if child else ""
+
+    async def call(self, method: str, *arguments: object) -> object:
+        """Waits out one replacement of the worker."""
+        for is_last in (False, True):
+            try:
+                async with asyncio.timeout(_START_SECONDS / 4):
+                    await self._up.wait()
+                assert self.peer is not None
+                return await self.peer.call(method, *arguments)
+            except (PeerLostError, TimeoutError):
+                if is_last:
+                    break
+                await asyncio.sleep(0.05)
+        raise errors.UnavailableError(f"the worker of device '{self.device.name}' keeps stopping")
+
+    async def keep_alive(self) -> None:
+        while True:
+            await self._watch(idle_limit=None)
+            reopen = self.status.resident
+            log.error(
+                "the worker of device %s ended with %s; replacing it", self.device.name, await self.stop()
+            )
+            self.restarts += 1
+            await self._start_until_up(reopen)
+
+    async def start_on_demand(self) -> None:
+        while True:
+            await _connection_attempt(self.socket)
+            await self._start_until_up(())
+            self.restarts += await self._watch(idle_limit=2 * QUARANTINE_SECONDS)
+            await self.stop()
+
+    async def _start_until_up(self, reopen: Sequence[int]) -> None:
+        pause = 0.5
+        while True:
+            try:
+                return await self.start(reopen)
+            except errors.UnavailableError as error:
+                self.is_failing = True
+                log.error("%s", error)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 30)
+
+    async def _watch(self, idle_limit: float | None) -> bool:
+        """Returns once the worker has died or hung (true), or has been idle for long enough (false)."""
+        assert self.peer is not None
+        peer = self.peer
+        try:
+            while idle_limit is None or self.status.idle_seconds < idle_limit:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(peer.closed.wait(), _HEARTBEAT_SECONDS)
+                asked = time.monotonic()
+                async with asyncio.timeout(self.settings.run_timeout_seconds + _SILENCE_SECONDS):
+                    self.status = restore(await peer.call("status"), Status)
+        except TimeoutError:
+            log.error(
+                "the worker of device %s was silent for %.0f s", self.device.name, time.monotonic() - asked
+            )
+        except PeerLostError:
+            pass
+        else:
+            return False
+        return True
+
+
+class DeviceWorkers:
+    """A device's serving worker, and the spare on which suspect requests run."""
+
+    def __init__(self, settings: WorkerSettings, listener: Listener, environment: Mapping[str, str]) -> None:
+        self.device = settings.device
+        self.hostings: dict[int, Hosting] = {}
+        self.main = WorkerProcess(settings, listener, self.hostings, environment)
+        unprofiled = msgspec.structs.replace(settings, profile_interval_seconds=0)
+        self._spare = WorkerProcess(unprofiled, listener, self.hostings, environment)
+        self._background = Background()
+        self.endpoint = Endpoint(
+            self.device.name, address_of(self.main.socket), address_of(self._spare.socket)
+        )
+
+    @property
+    def restarts(self) -> int:
+        return self.main.restarts + self._spare.restarts
+
+    async def start(self) -> None:
+        await self.main.start()
+        self._background.start(self.main.keep_alive())
+        self._background.start(self._spare.start_on_demand())
+
+    async def stop(self) -> None:
+        await self._background.stop()
+        for worker in (self.main, self._spare):
+            await worker.stop()
+            worker.socket.close()
+
+    async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
+        """Adds a model or updates its settings; with `hosting.eager`, returns once it is open."""
+        key = hosting.model.key
+        self.hostings[key] = hosting
+        if self._spare.peer:
+            self._spare.peer.notify("host", msgspec.structs.replace(hosting, eager=False), False)
+        if self.main.is_failing:
+            return None  # It learns of the model when it starts; until then the other devices serve.
+        opened = await self.main.call("host", hosting, make_room)
+        if opened is None:
+            return None
+        self.main.status.resident = list({*self.main.status.resident, key})
+        return restore(opened, Opened)
+
+    def drop(self, key: int) -> None:
+        self.hostings.pop(key, None)
+        for worker in (self.main, self._spare):
+            if worker.peer:
+                worker.peer.notify("drop", key)
+
+
+async def _connection_attempt(listener: socket.socket) -> None:
+    loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+    descriptor = listener.fileno()
+    loop.add_reader(descriptor, arrived.set)
+    try:
+        await arrived.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -1,0 +1,44 @@
+"""An inference request and its answer, free of any transport."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from runtime.errors import OpserveError
+from runtime.tensors import Tensor
+
+SequenceId = int | str
+
+
+class Options(msgspec.Struct, frozen=True):
+    # 1 is the most urgent; 0, the default, comes after every other level.
+    priority: int = 0
+    # The longest wait in the queue; 0 for no limit.
+    timeout_seconds: float = 0.0
+    device: str | None = None
+    sequence_id: SequenceId | None = None
+    sequence_start: bool = False
+    sequence_end: bool = False
+    # By tensor name: the parameters of those that name a `layout`.
+    input_layouts: dict[str, dict[str, Any]] = {}
+    output_layouts: dict[str, dict[str, Any]] = {}
+
+
+DEFAULT_OPTIONS = Options()
+
+
+class Answer(msgspec.Struct, gc=False):
+    outputs: list[Tensor]
+    queue_seconds: float = 0.0
+    run_seconds: float = 0.0
+    # Set where another version than the one addressed has answered: a sequence stays on its own.
+    version: int = 0
+
+
+# Called once, on the event loop, unless the work is cancelled first.
+Done = Callable[[Answer | OpserveError], None]
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
