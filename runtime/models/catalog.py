@@ -1,0 +1,58 @@
+"""The models that answer requests now. Every HTTP process holds a copy."""
+
+from collections.abc import Iterator
+
+from runtime.errors import NotFoundError
+from runtime.models.binding import Binder
+from runtime.models.model import Model
+
+
+def unknown(name: str, version: int | None = None) -> NotFoundError:
+    # Triton's clients look for these first words.
+    detail = f"has no version {version}" if version is not None else "is not found"
+    return NotFoundError(f"Request for unknown model: '{name[:256]}' {detail}")
+
+
+class Catalog:
+    def __init__(self) -> None:
+        # The newest version of each model also stands under the version None.
+        self._binders: dict[tuple[str, int | None], Binder] = {}
+        self._by_key: dict[int, Model] = {}
+        self._versions: dict[str, set[int]] = {}
+        self.get = self._binders.get
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(list(self._by_key.values()))
+
+    def find(self, name: str, version: int | None = None) -> Binder:
+        binder = self._binders.get((name, version))
+        if binder is None:
+            raise unknown(name, version if name in self._versions else None)
+        return binder
+
+    def by_key(self, key: int) -> Model | None:
+        return self._by_key.get(key)
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(self._versions.get(name, ()))
+
+    def put(self, model: Model) -> None:
+        """Adds a version, or takes the place of the one with its name and number."""
+        if replaced := self._binders.get((model.name, model.version)):
+            del self._by_key[replaced.model.key]
+        self._by_key[model.key] = model
+        self._binders[model.name, model.version] = Binder(model)
+        self._versions.setdefault(model.name, set()).add(model.version)
+        self._elect(model.name)
+
+    def remove(self, key: int) -> None:
+        if model := self._by_key.pop(key, None):
+            del self._binders[model.name, model.version]
+            self._versions[model.name].remove(model.version)
+            self._elect(model.name)
+
+    def _elect(self, name: str) -> None:
+        if versions := self._versions[name]:
+            self._binders[name, None] = self._binders[name, max(versions)]
+        else:
+            del self._binders[name, None], self._versions[name]

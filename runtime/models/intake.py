@@ -1,0 +1,134 @@
+"""Turns an upload, or files in a served folder, into a private bundle. Runs in a sandbox."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import msgspec
+from onnx import ModelProto
+
+from runtime.errors import InvalidError
+from runtime.graphs.files import is_external, is_ort_format, read_model
+from runtime.graphs.walk import all_tensors, tensor_bytes
+from runtime.models import archives, formats
+from runtime.models.bundle import CONFIG, MANIFEST, MANIFEST_FORMAT, Bundle, Manifest, inside
+
+_SUFFIXES = (".onnx", ".ort")
+
+
+def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
+    """Fills `folder` from a model file or an archive. `upload` stays, for the store."""
+    folder.mkdir()
+    if not archives.is_archive(upload):
+        single = folder / _usual_name(upload)
+        single.hardlink_to(upload)
+        return Bundle(folder, single, _digest(folder, single))
+    archives.extract(upload, folder, max_bytes)
+    while len(entries := list(folder.iterdir())) == 1 and entries[0].is_dir():
+        folder = entries[0]
+    manifest = _read_manifest(folder / MANIFEST)
+    model = None if manifest.pipeline else _find_model(folder)
+    return Bundle(folder, model, _digest(folder, model, manifest), manifest)
+
+
+def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[Bundle, list[Path]]:
+    """Copies a model with its external data, and `extras` by their names. Also returns where data was sought."""
+    folder.mkdir()
+    copy, sources = None, dict(extras)
+    sought: list[Path] = []
+    try:
+        if model:
+            copy = folder / "model" / _usual_name(model)
+            _copy(model, copy)
+            for location in external_sizes(parse(copy)) if copy.suffix == ".onnx" else ():
+                # A hub's cache links each file into place; a user's own link may lead to the model alone.
+                places = [
+                    inside(each, location, "the external data file")
+                    for each in (model.parent, model.resolve().parent)
+                ]
+                sought += places
+                if source := next((place for place in places if place.is_file()), None):
+                    sources[f"model/{location}"] = source
+        for name, source in sources.items():
+            _copy(source, inside(folder, name, "the file"))
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InvalidError(f"'{Path(error.filename).name}' cannot be read: {error.strerror}") from None
+    return Bundle(folder, copy, _digest(folder, copy)), sought
+
+
+def parse(model: Path) -> ModelProto:
+    """The model without its external data, or an error that says what the file is instead."""
+    try:
+        proto = read_model(model)
+    except InvalidError:
+        raise formats.not_a_model(model) from None
+    if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
+        raise formats.not_a_model(model)
+    return proto
+
+
+def external_sizes(proto: ModelProto) -> dict[str, int]:
+    """The bytes that each external data file must have."""
+    sizes: dict[str, int] = {}
+    for tensor in filter(is_external, all_tensors(proto)):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), entries.get("offset", "0")
+        if not (offset.isascii() and offset.isdigit()):
+            raise InvalidError(f"the external data of '{tensor.name}' has the offset '{offset[:32]}'")
+        sizes[location] = max(sizes.get(location, 0), int(offset) + tensor_bytes(tensor))
+    return sizes
+
+
+def _usual_name(model: Path) -> str:
+    """The engine goes by the suffix."""
+    return "model.ort" if is_ort_format(model) else "model.onnx"
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    if not path.is_file():
+        return Manifest()
+    try:
+        manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidError(f"the archive's {MANIFEST} is not valid: {error}") from None
+    if manifest.format > MANIFEST_FORMAT:
+        raise InvalidError(f"the archive has format {manifest.format}, which needs a newer opserve")
+    return manifest
+
+
+def _find_model(folder: Path) -> Path | None:
+    files = archives.files_in(folder)
+    models = {name: path for name, path in files.items() if path.suffix.lower() in _SUFFIXES}
+    if versions := [int(top) for name in models if (top := name.partition("/")[0]).isdecimal()]:
+        models = {
+            name: path for name, path in models.items() if name.startswith(f"{max(versions)}/")
+        } or models
+    if len(models) > 1:
+        usual = {name: path for name, path in models.items() if path.name == "model.onnx"}
+        if len(usual) != 1:
+            raise InvalidError(f"the archive holds several models ({', '.join(list(models)[:8])}); keep one")
+        models = usual
+    if models:
+        return next(iter(models.values()))
+    if any(path.name == "data.pkl" for path in files.values()):
+        raise InvalidError(f"the file is {formats.PYTORCH}")
+    if CONFIG in files:
+        return None  # An ensemble, if the config says so.
+    raise InvalidError(
+        f"the archive holds no .onnx or .ort file, only: {', '.join(list(files)[:8]) or 'nothing'}"
+    )
+
+
+def _digest(folder: Path, model: Path | None, manifest: Manifest | None = None) -> str:
+    parts = [msgspec.json.encode(manifest.pipeline if manifest else None)]
+    for name, path in archives.files_in(folder).items():
+        if name != MANIFEST:
+            with path.open("rb") as file:
+                role = "" if path == model else path.name
+                parts.append(role.encode() + hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()

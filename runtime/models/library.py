@@ -1,0 +1,315 @@
+"""Uploads and settings: written to the store before they are acknowledged, and picked up from other replicas."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from runtime import errors, scratch
+from runtime.background import Background
+from runtime.ipc.frames import restore
+from runtime.ipc.sandbox import Sandbox
+from runtime.models.bundle import Bundle, Settings
+from runtime.models.catalog import unknown
+from runtime.models.loading import LOAD_SECONDS, Loader, Version, configured
+from runtime.models.registry import Registry
+from runtime.store.store import RECORD, SETTING_FIELDS, Listing, Record, Store, StoreDownError, alias
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"[^\W_][\w.+() -]*(?<! )")
+_MAX_NAME_BYTES = 200
+_LOOKUP_SECONDS = 2.0
+
+
+class Library:
+    def __init__(
+        self,
+        store: Store,
+        registry: Registry,
+        loader: Loader,
+        sandbox: Sandbox,
+        work: scratch.Scratch,
+        max_bytes: int,
+    ) -> None:
+        self.is_up = True
+        self._store, self._registry, self._loader = store, registry, loader
+        self._sandbox, self._scratch, self._max_bytes = sandbox, work, max_bytes
+        self._listing: Listing = {}
+        # By name: the part of the listing that the registry reflects.
+        self._applied: Listing = {}
+        self._next_listing: asyncio.Task[bool] | None = None
+        self._listing_turn = asyncio.Lock()
+        self._reconciling: dict[str, asyncio.Task[None]] = {}
+        self._background = Background()
+
+    def check_writable(self, name: str) -> None:
+        if self._registry.origin(name) == "path":
+            raise errors.ConflictError(
+                f"model '{name}' is served from a PATH or a load request, which are never written to; use another name"
+            )
+        if not _NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES or name == "stats":
+            raise errors.InvalidError(
+                f"'{name[:256]}' cannot name a model: begin with a letter or digit, go on with those, spaces "
+                f"or . _ - + ( ), use at most {_MAX_NAME_BYTES} bytes, and avoid 'stats'"
+            )
+
+    async def unpack(self, file: Path, folder: Path) -> Bundle:
+        try:
+            answer = await self._sandbox.call(
+                "runtime.models.intake:unpack", file, folder / "files", self._max_bytes, seconds=LOAD_SECONDS
+            )
+        except errors.CrashError as error:
+            raise errors.InvalidError(f"the file cannot be read: {error}") from None
+        return restore(answer, Bundle)
+
+    async def add(
+        self,
+        name: str,
+        number: int | None,
+        file: Path,
+        folder: Path,
+        bundle: Bundle,
+        parent: Version | None = None,
+    ) -> Version:
+        """Loads, stores and publishes what `file` unpacked to in `folder`, which is removed if that fails.
+
+        The version inherits from `parent`, or else from the newest.
+        """
+        version = None
+        try:
+            if name in self._registry.held_back and self._registry.origin(name) == "store":
+                await self.reload(name)
+            async with self._registry.lock(name):
+                self.check_writable(name)
+                if number and await self._store.record(name, number):
+                    await self._check_same(name, number, bundle)
+                else:
+                    version = await self._prepare(name, number, folder, bundle, parent)
+                    if stored := await self._store.commit(
+                        name, number, file, bundle.digest, version.settings
+                    ):
+                        version.base = msgspec.structs.replace(version.base, version=stored)
+                        await self._loader.host(version)
+                        await self._registry.publish(version, "store")
+                        return version
+                    await self._check_same(name, number or 0, bundle)
+        finally:
+            if version is None:
+                await scratch.remove(folder)
+            elif version.base.key not in self._registry.by_key:
+                await self._loader.discard(version)
+        await self.reload(name)
+        return self._registry.loaded(name, number)
+
+    async def delete(self, name: str, number: int | None) -> list[int]:
+        async with self._registry.lock(name):
+            if self._registry.origin(name) == "path":
+                self.check_writable(name)
+            listed = (await self._store.listing()).get(name, {})
+            entries, deleted = self._registry.versions(name), []
+            # Oldest first, so that callers of the newest never fall back to an older one on the way.
+            for each in sorted(listed.keys() | entries.keys()):
+                if number in (None, each):
+                    if (each in listed and await self._store.delete(name, each)) or each in entries:
+                        deleted.append(each)
+                    if each in entries:
+                        await self._registry.unload(entries[each], forget=True)
+        if not self._registry.versions(name):
+            self._registry.held_back.discard(name)
+        if not deleted:
+            raise unknown(name, number if entries else None)
+        return deleted
+
+    async def change(self, version: Version, field: str, value: Any) -> None:
+        """Sets one field of a version's settings; batching is merged into what was set before."""
+        name, number = version.base.name, version.base.version
+        if field == "example":
+            await self._loader.try_example(version, value)
+        async with self._registry.lock(name):
+            if self._registry.loaded(name, number) is not version:
+                raise errors.UnavailableError(f"{version.base.title} was reloaded meanwhile; try again")
+            stored_name = alias(name) if self._registry.origin(name) == "path" else name
+            if field == "batching":
+                # Another replica may have changed other fields a moment ago.
+                saved = await self._store.setting(stored_name, number, field)
+                is_current = saved and saved.digest == version.bundle.digest
+                value = (saved.settings if saved and is_current else version.settings).batching | value
+            settings = msgspec.structs.replace(version.settings, **{field: value})
+            configured(version.base, settings)
+            await self._store.save_setting(stored_name, number, field, value, version.bundle.digest)
+            version.settings = settings
+            await self._registry.update(version)
+
+    async def path_settings(self, name: str, number: int, digest: str) -> Settings:
+        """What was set on this version of a model from a PATH, or else on the nearest earlier one."""
+        settings, listed = Settings(), self._listing.get(alias(name), {})
+        for field in SETTING_FIELDS:
+            source = max(
+                (each for each, kinds in listed.items() if each <= number and field in kinds), default=0
+            )
+            if source and (saved := await self._store.setting(alias(name), source, field)):
+                settings = (saved.settings if saved.digest == digest else saved.settings.inheritable()).over(
+                    settings
+                )
+        return settings
+
+    async def list_store(self) -> bool:
+        """Takes a listing that begins after this call; callers share one. Returns whether the store answered."""
+        self._next_listing = self._next_listing or self._background.start(self._list())
+        return await asyncio.shield(self._next_listing)
+
+    async def sync(self, wait: bool = False) -> bool:
+        """Brings every model in line with the store. Returns whether the store answered."""
+        if not await self.list_store():
+            return False
+        names = {name for name in self._listing if not name.startswith("~")} | self._registry.entries.keys()
+        tasks = [task for name in names if (task := self._reconcile_if_changed(name))]
+        if wait and tasks:
+            await asyncio.wait(tasks)
+        return True
+
+    async def look_up(self, name: str) -> None:
+        """For a model that this replica has not seen: loads it if another one has stored it."""
+        with contextlib.suppress(TimeoutError):
+            if self.is_up and await asyncio.wait_for(self.list_store(), _LOOKUP_SECONDS):
+                await self._reconciled(name)
+
+    async def reload(self, name: str) -> None:
+        self._registry.held_back.discard(name)
+        if await self.list_store():
+            self._applied.pop(name, None)
+            await self._reconciled(name)
+
+    async def stop(self) -> None:
+        await self._background.stop()
+
+    async def _reconciled(self, name: str) -> None:
+        for _ in range(2):  # One that is under way may have begun from an older listing.
+            if task := self._reconcile_if_changed(name):
+                await asyncio.shield(task)
+
+    async def _list(self) -> bool:
+        async with self._listing_turn:
+            self._next_listing = None
+            try:
+                self._listing = await self._store.listing()
+            except errors.OpserveError as error:
+                if self.is_up:
+                    log.error(
+                        "the store is down; loaded models go on serving: %s",
+                        error.cause if isinstance(error, StoreDownError) else error,
+                    )
+                self.is_up = False
+            else:
+                self.is_up = True
+            return self.is_up
+
+    def _reconcile_if_changed(self, name: str) -> asyncio.Task[None] | None:
+        is_path = self._registry.origin(name) == "path"
+        listed = self._listing.get(alias(name) if is_path else name)
+        is_stale = listed != self._applied.get(name) or (not is_path and self._registry.needs_retry(name))
+        if listed and is_stale and name not in self._reconciling:
+            self._reconciling[name] = self._background.start(self._reconcile(name, listed))
+        return self._reconciling.get(name)
+
+    async def _reconcile(self, name: str, listed: dict[int, dict[str, str]]) -> None:
+        """Reads what is stored now, so an old listing can never undo a change. Absence unloads nothing."""
+        try:
+            async with self._registry.lock(name):
+                if self._registry.origin(name) == "path":
+                    for entry in self._registry.versions(name).values():
+                        if version := entry.loaded:
+                            await self._adopt(
+                                version, await self.path_settings(name, entry.number, version.bundle.digest)
+                            )
+                else:
+                    applied = self._applied.get(name) or {}
+                    for number in sorted(listed, reverse=True):
+                        known = self._registry.versions(name).get(number)
+                        if listed[number] != applied.get(number) or (
+                            known and known.failure and self._registry.needs_retry(name)
+                        ):
+                            await self._reconcile_version(name, number, listed[number])
+                self._applied[name] = listed
+        except errors.OpserveError as error:
+            log.warning("model '%s' could not be brought in line with the store: %s", name, error)
+        finally:
+            del self._reconciling[name]
+
+    async def _reconcile_version(self, name: str, number: int, kinds: dict[str, str]) -> None:
+        entry = self._registry.versions(name).get(number)
+        try:
+            record = await self._store.record(name, number) if RECORD in kinds else None
+            if record is None or record.blob is None:
+                if record and entry:
+                    await self._registry.unload(entry, forget=True)
+                return
+            settings = record.settings
+            for field in SETTING_FIELDS:
+                if field in kinds and (saved := await self._store.setting(name, number, field)):
+                    settings = msgspec.structs.replace(settings, **{field: getattr(saved.settings, field)})
+            if entry and entry.loaded:
+                entry.failure = None
+                await self._adopt(entry.loaded, settings)
+            elif name not in self._registry.held_back:
+                self._registry.announce(name, number, "store")
+                await self._load(name, number, record, settings)
+        except Exception as error:
+            self._registry.fail(self._registry.announce(name, number, "store"), error)
+
+    async def _load(self, name: str, number: int, record: Record, settings: Settings) -> None:
+        folder, version = self._scratch.new_folder(), None
+        try:
+            await self._store.download(record, folder / "upload")
+            bundle = await self.unpack(folder / "upload", folder)
+            (folder / "upload").unlink()
+            if bundle.digest != record.digest:
+                raise errors.OpserveError("its file in the store is damaged: the checksum differs")
+            version = await self._loader.prepare(name, number, folder, bundle, settings)
+            is_newest = not any(
+                each.loaded and each.number > number for each in self._registry.versions(name).values()
+            )
+            await self._loader.host(version, eager=is_newest)
+        except BaseException:
+            await (self._loader.discard(version) if version else scratch.remove(folder))
+            raise
+        await self._registry.publish(version, "store")
+
+    async def _adopt(self, version: Version, settings: Settings) -> None:
+        if settings != version.settings:
+            await self._loader.fit(version, settings)
+            await self._registry.update(version)
+
+    async def _prepare(
+        self, name: str, number: int | None, folder: Path, bundle: Bundle, parent: Version | None
+    ) -> Version:
+        with contextlib.suppress(errors.OpserveError):
+            parent = parent or self._registry.loaded(name)
+        inherited = parent.settings.inheritable() if parent else Settings()
+        expected = number or max(self._registry.versions(name), default=0) + 1
+        version = await self._loader.prepare(
+            name, expected, folder, bundle, bundle.manifest.settings.over(inherited)
+        )
+        try:
+            await self._loader.host(version, eager=True, make_room=True)
+        except BaseException:
+            await self._loader.discard(version)
+            raise
+        return version
+
+    async def _check_same(self, name: str, number: int, bundle: Bundle) -> None:
+        record = await self._store.record(name, number)
+        if not (record and record.blob):
+            raise errors.ConflictError(
+                f"version {number} of '{name}' was deleted, and a number is never used again"
+            )
+        if record.digest != bundle.digest:
+            raise errors.ConflictError(
+                f"version {number} of '{name}' exists with other content, and never changes; "
+                "leave the version out to take the next"
+            )

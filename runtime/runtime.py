@@ -1,0 +1,261 @@
+"""The supervisor: puts the store, the registry, the workers and the pool together. Usable from a script."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, Self
+
+import msgspec
+
+from runtime import errors, host
+from runtime.background import Background
+from runtime.batching.rows import RowPlan
+from runtime.devices import discovery
+from runtime.devices.device import Device
+from runtime.devices.messages import Report, WorkerSettings
+from runtime.executor import Executor
+from runtime.ipc.sandbox import Sandbox
+from runtime.models.bundle import Bundle
+from runtime.models.folders import Folders
+from runtime.models.library import Library
+from runtime.models.loading import LOAD_SECONDS, Loader, Version
+from runtime.models.model import REFORMAT, Model
+from runtime.models.publishing import Publisher
+from runtime.models.registry import Registry
+from runtime.pool.pool import Pool, PoolSettings
+from runtime.pool.workers import DeviceWorkers
+from runtime.profiling.profiler import Profiler
+from runtime.profiling.trace import RunTrace
+from runtime.request import DEFAULT_OPTIONS, Answer
+from runtime.scratch import Scratch
+from runtime.store.store import Store
+from runtime.tensors import Array, Tensor
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_WAIT_FOR_LOAD_SECONDS = 30.0
+# Of a worker's share of memory: what runs may allocate, and by default what open models may take.
+_MEMORY_SHARE = 0.45
+
+
+class RuntimeSettings(msgspec.Struct, frozen=True, kw_only=True):
+    store: str
+    paths: tuple[Path, ...] = ()
+    demo: bool = False
+    devices: tuple[str, ...] = ("auto",)
+    reduced_precision: bool = False
+    run_timeout_seconds: float = 60.0
+    # 0 turns sampling off.
+    profile_interval_seconds: float = 60.0
+    memory_budget_bytes: int | None = None
+    max_queue_rows: int = 100_000
+    max_queue_bytes: int = 1 << 30
+    max_model_bytes: int = 32 << 30
+    # How many processes feed the queues; each gets an equal part of their bounds.
+    feeders: int = 1
+
+
+class Observer(Protocol):
+    """Hears what happens, for metrics. Called on the event loop."""
+
+    def ran(self, device: str, report: Report) -> None: ...
+    def stepped(self, model: Model, rows: int, result: Answer | errors.OpserveError) -> None: ...
+    def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None: ...
+
+
+class _Deaf(Observer):
+    def ran(self, device: str, report: Report) -> None: ...
+    def stepped(self, model: Model, rows: int, result: Answer | errors.OpserveError) -> None: ...
+    def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None: ...
+
+
+class Runtime:
+    """`async with Runtime(settings) as runtime` returns once the start-up models have been tried."""
+
+    def __init__(self, settings: RuntimeSettings, observer: Observer | None = None) -> None:
+        self.settings = settings
+        self.devices: list[DeviceWorkers] = []
+        self.has_started = asyncio.Event()
+        self._observer = observer or _Deaf()
+        self._background = Background()
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+            await self.has_started.wait()
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        """Returns once the devices work; models load in the background. Call `stop` even if this raises."""
+        settings, defer = self.settings, self._cleanup.push_async_callback
+        self.scratch = work = Scratch()
+        self._cleanup.callback(work.close)
+        temporary = {"TMPDIR": str(work.root)}
+        sandbox, slow_sandbox = Sandbox(temporary, 2), Sandbox(temporary, 1)
+        blocking_sandbox = Sandbox(temporary | {"CUDA_LAUNCH_BLOCKING": "1"}, 1)
+        for each in (sandbox, slow_sandbox, blocking_sandbox):
+            defer(each.stop)
+        store = Store(settings.store)
+        await sandbox.prepare()
+        await self._start_devices(temporary)
+
+        pool_settings = PoolSettings(
+            tuple(each.endpoint for each in self.devices),
+            max(1, settings.max_queue_rows // settings.feeders),
+            max(1, settings.max_queue_bytes // settings.feeders),
+            settings.run_timeout_seconds,
+        )
+        self.pool = Pool(pool_settings, self._observer.ran)
+        self._cleanup.callback(self.pool.close)
+        self.executor = Executor(self.pool, self._observer.stepped)
+        loader = Loader(sandbox, self.devices, self.executor.catalog, settings.run_timeout_seconds)
+        self.registry = registry = Registry(self.executor, loader)
+        registry.by_key[REFORMAT.key] = Version(REFORMAT, work.root, Bundle(work.root, None, ""))
+        self.library = library = Library(store, registry, loader, sandbox, work, settings.max_model_bytes)
+        self.publisher = Publisher(library, registry, loader, self.pool, sandbox, slow_sandbox, work)
+        self.profiler = Profiler(
+            registry, loader, self.pool, sandbox, blocking_sandbox, settings.run_timeout_seconds
+        )
+        paths = list(settings.paths)
+        if settings.demo:
+            paths.append(work.new_folder() / "demo.onnx")
+            await sandbox.call("runtime.models.demo:write", paths[-1], seconds=LOAD_SECONDS)
+        self.folders = Folders(paths, registry, loader, library, sandbox, work)
+        for part in (registry, library, self.folders, self._background):
+            defer(part.stop)
+        self.folders.claim()
+        await store.check_format()
+        self._background.start(self._load_and_watch(store))
+
+    async def stop(self) -> None:
+        await self._cleanup.aclose()
+
+    def unready_reason(self) -> str | None:
+        if not self.has_started.is_set():
+            return (
+                "the start-up models are still loading"
+                if self.library.is_up
+                else "the store cannot be reached"
+            )
+        if all(each.main.is_failing for each in self.devices):
+            return "no device works"
+        entries = list(self.registry)
+        if any(entry.failure for entry in entries) and not any(entry.loaded for entry in entries):
+            return "every model failed to load"
+        return None
+
+    async def find(self, name: str, number: int | None = None) -> Version:
+        """A serving version. One that is loading is waited for; an unknown one is looked for in the store."""
+        if not self.executor.catalog.get((name, number)):
+            deadline = time.monotonic() + _WAIT_FOR_LOAD_SECONDS
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.library.look_up(name), _WAIT_FOR_LOAD_SECONDS)
+            while not self.executor.catalog.get((name, number)) and time.monotonic() < deadline:
+                if not any(entry.is_loading for entry in self.registry.versions(name).values()):
+                    break
+                await asyncio.sleep(0.005)
+        return self.registry.loaded(name, number)
+
+    async def infer(
+        self, name: str, inputs: Mapping[str, Array], number: int | None = None
+    ) -> dict[str, Array]:
+        await self.find(name, number)
+        tensors = [Tensor.of(each, array) for each, array in inputs.items()]
+        answer = await self.executor.infer(name, number, tensors, (), DEFAULT_OPTIONS)
+        return {each.name: each.array().copy() for each in answer.outputs}
+
+    async def load(self, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
+        """Triton's load route."""
+        if name not in self.folders and config_json is None and not files:
+            await self.library.reload(name)
+            if self.registry.origin(name) == "store":
+                self.registry.loaded(name)
+                return
+        await self.folders.load(name, config_json, files)
+
+    async def unload(self, name: str, with_dependents: bool = False) -> None:
+        """Takes a model out of service until it is loaded again or the server restarts. Its files stay."""
+        async with self.registry.lock(name):
+            entries = self.registry.versions(name).values()
+            pipelines = [entry.loaded.base.pipeline for entry in entries if entry.loaded]
+            if entries:
+                self.registry.held_back.add(name)
+            for entry in entries:
+                await self.registry.unload(entry, forget=False)
+        for step in [step for each in pipelines if each and with_dependents for step in each.steps]:
+            await self.unload(step.model, with_dependents)
+
+    def profiled(self, device: str, key: int, runs: list[RunTrace]) -> None:
+        if version := self.registry.by_key.get(key):
+            version.samples[device] = runs
+            self._observer.profiled(
+                key, next(each.device for each in self.devices if each.device.name == device), runs
+            )
+
+    def judged(self, key: int, plan: RowPlan) -> None:
+        if version := self.registry.by_key.get(key):
+            version.judge(plan)
+            self._background.start(self.registry.update(version))
+
+    async def _start_devices(self, environment: Mapping[str, str]) -> None:
+        settings = self.settings
+        is_auto = [name.strip().lower() for name in settings.devices] == ["auto"]
+        names = discovery.present() if is_auto else list(settings.devices)
+        for error in await self._try_devices(names, environment):
+            if not is_auto:
+                raise error
+            log.error("AN ACCELERATOR IS PRESENT BUT WILL NOT BE USED: %s", error)
+        if not self.devices and (failures := await self._try_devices(["cpu"], environment)):
+            raise failures[0]
+
+    async def _try_devices(self, names: list[str], environment: Mapping[str, str]) -> list[BaseException]:
+        settings = self.settings
+        devices = discovery.parse(names, settings.reduced_precision)
+        share = int(_MEMORY_SHARE * host.memory_bytes() / max(1, len(devices)))
+        budget = settings.memory_budget_bytes or share
+        workers = [
+            DeviceWorkers(
+                WorkerSettings(
+                    each, settings.run_timeout_seconds, share, budget, settings.profile_interval_seconds
+                ),
+                self,
+                environment,
+            )
+            for each in devices
+        ]
+        for each in workers:
+            self._cleanup.push_async_callback(each.stop)
+        results = await asyncio.gather(*(each.start() for each in workers), return_exceptions=True)
+        self.devices += [each for each, error in zip(workers, results, strict=True) if not error]
+        return [error for error in results if error]
+
+    async def _load_and_watch(self, store: Store) -> None:
+        await self.library.list_store()
+        while True:
+            # Pipelines that failed for want of a step get another try, for as long as anything new loads.
+            generation = self.registry.generation
+            has_listed, _ = await asyncio.gather(
+                self.library.sync(wait=True), self.folders.poll(at_start=True)
+            )
+            if not has_listed:
+                await asyncio.sleep(_POLL_SECONDS)
+            elif generation == self.registry.generation or not any(
+                map(self.registry.needs_retry, self.registry.entries)
+            ):
+                break
+        self.has_started.set()
+        for chore in (self.library.sync, self.folders.poll, self.executor.sequences.expire, self.pool.trim):
+            self._background.every(_POLL_SECONDS, chore)
+        with contextlib.suppress(errors.OpserveError):
+            await store.sweep()

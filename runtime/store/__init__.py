@@ -1,0 +1,1 @@
+"""Where uploads and settings are kept: a folder or an S3 bucket, which replicas may share."""

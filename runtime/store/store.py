@@ -1,0 +1,214 @@
+"""The store's format, which docs/store.md describes. What a release has written, every later one must open."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from runtime import errors
+from runtime.models.bundle import Settings
+from runtime.store.objects import STAGING, FolderObjects, Objects
+
+T = TypeVar("T")
+
+FORMAT = 1
+MAX_VERSION = (1 << 63) - 1
+RECORD = "version"
+SETTING_FIELDS = ("batching", "state", "example")
+
+# Anything younger may belong to an upload that another replica is still making.
+_ORPHAN_SECONDS = 24 * 3600
+
+# By model, version and kind (RECORD or a setting): a tag that changes with the content.
+Listing = dict[str, dict[int, dict[str, str]]]
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """Creating it commits a version. A deleted version keeps an empty one, so its number stays taken."""
+
+    blob: str | None = None
+    digest: str = ""
+    settings: Settings = Settings()
+
+
+class Setting(msgspec.Struct):
+    """One field of `settings`, as changed after the commit, and the content that it was set on."""
+
+    digest: str
+    settings: Settings
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+def alias(name: str) -> str:
+    """The name under which the settings of a model from a PATH are kept; no upload can have it."""
+    return "~" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        self._objects: Objects
+        if location.startswith("s3://"):
+            try:
+                from runtime.store.s3 import S3Objects
+            except ImportError:
+                raise errors.InvalidError(
+                    "an S3 store needs opserve's 's3' extra: pip install obstore"
+                ) from None
+            self._objects = S3Objects(location)
+        elif "://" in location:
+            raise errors.InvalidError(f"the store must be a folder or s3://BUCKET/PREFIX, not '{location}'")
+        else:
+            self._objects = FolderObjects(Path(location).expanduser().absolute())
+        self._is_marked = False
+
+    async def check_format(self) -> None:
+        """Raises for a store that this release must not touch. One that is down is checked when it is back."""
+        with contextlib.suppress(StoreDownError, TimeoutError):
+            await asyncio.wait_for(self._attempt(self._is_known_format), 2)
+
+    async def listing(self) -> Listing:
+        return await self._attempt(self._list)
+
+    async def record(self, name: str, version: int) -> Record | None:
+        return await self._attempt(lambda: self._read(_key(name, version, RECORD), Record))
+
+    async def download(self, record: Record, target: Path) -> None:
+        await self._attempt(lambda: self._objects.download(f"blobs/{record.blob}", target))
+
+    async def commit(
+        self, name: str, version: int | None, file: Path, digest: str, settings: Settings
+    ) -> int | None:
+        """Stores a version under the given number or the next. Returns None if the given one is taken."""
+        return await self._attempt(
+            lambda: self._commit(name, version, file, Record(secrets.token_hex(16), digest, settings))
+        )
+
+    async def delete(self, name: str, version: int) -> bool:
+        """Returns whether there was such a version."""
+        return await self._attempt(lambda: self._delete(name, version))
+
+    async def setting(self, name: str, version: int, field: str) -> Setting | None:
+        return await self._attempt(lambda: self._read(_key(name, version, field), Setting))
+
+    async def save_setting(self, name: str, version: int, field: str, value: Any, digest: str) -> None:
+        def save() -> None:
+            self._mark()
+            self._objects.write(
+                _key(name, version, field), msgspec.json.encode(Setting(digest, Settings(**{field: value})))
+            )
+
+        await self._attempt(save)
+
+    async def sweep(self) -> None:
+        """Removes what uploads that were cut short left behind."""
+        await self._attempt(self._sweep)
+
+    async def _attempt(self, operation: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(operation)
+        except OSError as error:
+            if errors.is_disk_full(error):
+                raise errors.as_failure(error) from None
+            raise StoreDownError(error) from None
+
+    def _read(self, key: str, kind: type[T]) -> T | None:
+        content = self._objects.read(key)
+        try:
+            return None if content is None else msgspec.json.decode(content, type=kind)
+        except msgspec.DecodeError as error:
+            raise errors.OpserveError(f"the store's '{key}' is damaged: {error}") from None
+
+    def _is_known_format(self) -> bool:
+        if not self._is_marked and (found := self._read("format.json", _Format)):
+            if found.format != FORMAT:
+                raise errors.InvalidError(
+                    f"the store has format {found.format}; this opserve reads format {FORMAT}"
+                )
+            self._is_marked = True
+        return self._is_marked
+
+    def _mark(self) -> None:
+        if not self._is_known_format():
+            self._objects.create("format.json", msgspec.json.encode(_Format(FORMAT)))
+
+    def _list(self) -> Listing:
+        self._is_known_format()
+        listing: Listing = {}
+        for each in self._objects.list("index"):
+            name, _, rest = each.name.rpartition("@")
+            version, _, kind = rest.partition(".")
+            if version.isdecimal() and kind in (RECORD, *SETTING_FIELDS) and not name.startswith("."):
+                listing.setdefault(name, {}).setdefault(int(version), {})[kind] = each.tag
+        return listing
+
+    def _commit(self, name: str, version: int | None, file: Path, record: Record) -> int | None:
+        self._mark()
+        number = version or max(self._list().get(name, {}), default=0) + 1
+        self._objects.write(f"blobs/{record.blob}", file)
+        content = msgspec.json.encode(record)
+        try:
+            while number <= MAX_VERSION:
+                key = _key(name, number, RECORD)
+                # A retried request can find its own first attempt in the way.
+                if self._objects.create(key, content) or self._objects.read(key) == content:
+                    return number
+                if version:
+                    break
+                number += 1
+        except OSError as error:
+            # After any other error the record may exist all the same, and then it needs its blob.
+            if errors.is_disk_full(error):
+                self._objects.delete(f"blobs/{record.blob}")
+            raise
+        self._objects.delete(f"blobs/{record.blob}")
+        return None
+
+    def _delete(self, name: str, version: int) -> bool:
+        record = self._read(_key(name, version, RECORD), Record)
+        if not (record and record.blob):
+            return False
+        self._objects.write(_key(name, version, RECORD), msgspec.json.encode(Record()))
+        for key in (f"blobs/{record.blob}", *(_key(name, version, field) for field in SETTING_FIELDS)):
+            self._objects.delete(key)
+        return True
+
+    def _sweep(self) -> None:
+        old = {
+            f"{folder}/{each.name}"
+            for folder in ("blobs", STAGING)
+            for each in self._objects.list(folder)
+            # Only names that a store makes: the folder may be one that holds other things too.
+            if each.modified < time.time() - _ORPHAN_SECONDS and re.fullmatch("[0-9a-f]{32}", each.name)
+        }
+        if not (old and self._is_known_format()):
+            return
+        for name, versions in self._list().items():
+            for version in versions:
+                if record := self._read(_key(name, version, RECORD), Record):
+                    old.discard(f"blobs/{record.blob}")
+        for key in old:
+            self._objects.delete(key)
+
+
+class StoreDownError(errors.UnavailableError):
+    """`cause` may hold paths and addresses, so it is for the log alone."""
+
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(
+            f"the store cannot be used ({cause.strerror or 'no answer'}); the server's log has more"
+        )
+        self.cause = cause
+
+
+def _key(name: str, version: int, kind: str) -> str:
+    return f"index/{name}@{version}.{kind}"
