@@ -1,0 +1,199 @@
+"""One inference, from its bytes to its reply. Every transport goes through here, by subclassing `Call`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from runtime import errors
+from runtime.executor import Executor
+from runtime.models.binding import Binder
+from runtime.models.model import Model
+from runtime.request import Answer, Cancellable
+from runtime.tensors import Tensor
+from service.metrics.ledger import Ledger
+from service.protocol.classification import top_classes
+from service.protocol.request import InferRequest
+from service.reporting import Reporter, Timeline
+from service.status import CLIENT_GONE, status_of
+
+R = TypeVar("R")
+
+# Decoding or encoding more than this happens on a thread, so that health checks and small requests go on.
+LARGE_BYTES = 4 << 20
+_SMALL_BYTES = 1 << 16
+# A request with this header is told where its time went.
+TIMING_HEADER = "server-timing"
+
+Target = tuple[str, int | None]
+
+
+@dataclass(slots=True)
+class Dataplane:
+    executor: Executor
+    ledger: Ledger
+    reporter: Reporter
+    # Returns once the model is in the executor's catalog, or raises why it will not be.
+    look_up: Callable[[str, int | None], Awaitable[object]]
+
+
+class Call(Generic[R]):
+    """Callbacks, not a task: a task for each request would cost more than a small model does."""
+
+    __slots__ = (
+        "_began",
+        "_binder",
+        "_decoded",
+        "_request",
+        "_rows",
+        "_work",
+        "dataplane",
+        "headers",
+        "target",
+    )
+
+    def __init__(self, dataplane: Dataplane, target: Target, headers: Mapping[str, str]) -> None:
+        self.dataplane = dataplane
+        self.target = target
+        self.headers = headers
+        self._binder: Binder | None = None
+        self._request: InferRequest | None = None
+        self._work: Cancellable | None = None
+
+    def decode(self, model: Model) -> InferRequest:
+        raise NotImplementedError
+
+    def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> R:
+        raise NotImplementedError
+
+    def is_slow_to_encode(self, request: InferRequest, size_bytes: int) -> bool:
+        return size_bytes > LARGE_BYTES
+
+    def deliver(self, reply: R | errors.OpserveError, timeline: Timeline | None) -> None:
+        """Called once, unless the call is cancelled; perhaps before `start` returns."""
+        raise NotImplementedError
+
+    def find(self) -> Binder | None:
+        return self.dataplane.executor.catalog.get(self.target)
+
+    def submit(self, binder: Binder, request: InferRequest) -> tuple[Cancellable, int]:
+        return self.dataplane.executor.submit(
+            binder,
+            self.target[1] is not None,
+            request.inputs,
+            request.outputs,
+            request.options,
+            self.answered,
+        )
+
+    def start(self, is_large: bool = False) -> None:
+        self._began = self._decoded = monotonic()
+        binder = self._binder = self.find()
+        if binder is None or is_large:
+            self._in_background(self._start_slowly(is_large))
+            return
+        try:
+            request = self._request = self.decode(binder.model)
+            self._decoded = monotonic()
+            self._work, self._rows = self.submit(binder, request)
+        except Exception as error:
+            self._fail(errors.as_failure(error))
+
+    def cancel(self) -> None:
+        """The caller has gone."""
+        if self._work is not None:
+            self._work.cancel()
+            self._account_failure(CLIENT_GONE)
+
+    def answered(self, answer: Answer | errors.OpserveError) -> None:
+        if self._work is None:
+            return  # Cancelled after the work had ended.
+        self._work = None
+        if not isinstance(answer, Answer):
+            return self._fail(answer)
+        assert self._request is not None
+        answered, size_bytes = monotonic(), 0
+        for each in answer.outputs:
+            size_bytes += len(each.data)
+        if size_bytes > _SMALL_BYTES and self.is_slow_to_encode(self._request, size_bytes):
+            return self._in_background(self._finish_slowly(answer, answered))
+        try:
+            reply = self._reply(answer)
+        except Exception as error:
+            return self._fail(errors.as_failure(error))
+        self._succeed(reply, answer, answered)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()) and self._work is task:
+                self._fail(errors.as_failure(error))
+
+        self._work = task = asyncio.create_task(work)
+        task.add_done_callback(ended)
+
+    async def _start_slowly(self, is_large: bool) -> None:
+        model = (await self._found()).model
+        self._request = await asyncio.to_thread(self.decode, model) if is_large else self.decode(model)
+        binder = await self._found()  # The model may have been replaced meanwhile.
+        self._decoded = monotonic()
+        self._work, self._rows = self.submit(binder, self._request)
+
+    async def _found(self) -> Binder:
+        if not self.find():
+            await self.dataplane.look_up(*self.target)
+        self._binder = self.find() or self.dataplane.executor.catalog.find(*self.target)
+        return self._binder
+
+    async def _finish_slowly(self, answer: Answer, answered: float) -> None:
+        reply = await asyncio.to_thread(self._reply, answer)
+        self._work = None
+        self._succeed(reply, answer, answered)
+
+    def _reply(self, answer: Answer) -> R:
+        request, binder, outputs = self._request, self._binder, answer.outputs
+        assert request is not None and binder is not None
+        model = binder.model
+        if classes := request.classes:
+            outputs = [
+                top_classes(
+                    each,
+                    classes[each.name],
+                    binder.labels_of(each.name),
+                    model.has_batch_axis_first(each.name),
+                )
+                if each.name in classes
+                else each
+                for each in outputs
+            ]
+        return self.encode(request, model.name, answer.version or model.version, outputs)
+
+    def _succeed(self, reply: R, answer: Answer, answered: float) -> None:
+        assert self._binder is not None and self._request is not None
+        dataplane, model, began, ended = self.dataplane, self._binder.model, self._began, monotonic()
+        if answer.version and (pinned := dataplane.executor.catalog.get((model.name, answer.version))):
+            model = pinned.model
+        queue, run = answer.queue_seconds, answer.run_seconds
+        dataplane.ledger.succeeded(
+            model.key, (ended - began, self._decoded - began, queue, run, ended - answered, ended, self._rows)
+        )
+        timeline = None
+        if dataplane.reporter.wants_successes or TIMING_HEADER in self.headers:
+            timeline = Timeline(began, self._decoded, queue, run, answered, ended)
+            dataplane.reporter.report(
+                self._request.id, model.name, model.version, 200, timeline, self.headers
+            )
+        self.deliver(reply, timeline)
+
+    def _fail(self, error: errors.OpserveError) -> None:
+        self._account_failure(status_of(error))
+        self.deliver(error, None)
+
+    def _account_failure(self, status: int) -> None:
+        self._work, now = None, monotonic()
+        if self._binder is not None:
+            self.dataplane.ledger.failed(self._binder.model.key, status, now - self._began)
+        timeline = Timeline(self._began, self._decoded, 0.0, 0.0, now, now)
+        self.dataplane.reporter.report(
+            self._request.id if self._request else None, *self.target, status, timeline, self.headers
+        )

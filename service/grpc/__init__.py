@@ -1,0 +1,1 @@
+"""gRPC: the same dataplane, behind Triton's service definition."""

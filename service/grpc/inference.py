@@ -1,0 +1,97 @@
+"""An inference over gRPC: messages to tensors and back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from tritonclient.grpc import service_pb2 as messages
+
+from runtime.errors import InvalidError, OpserveError
+from runtime.models.model import Model
+from runtime.tensors import DTYPES, Tensor, checked_count, from_binary, pack_strings
+from service.dataplane import Call, Dataplane
+from service.protocol.request import InferRequest, assemble, parse_version, refuse_shared_memory
+from service.reporting import Timeline
+
+# The field of `contents` that holds each datatype, and that field's own type.
+_CONTENTS = {
+    "BOOL": ("bool_contents", "BOOL"),
+    **{f"INT{bits}": ("int_contents", "INT32") for bits in (8, 16, 32)},
+    **{f"UINT{bits}": ("uint_contents", "UINT32") for bits in (8, 16, 32)},
+    **{
+        datatype: (f"{datatype.lower()}_contents", datatype)
+        for datatype in ("INT64", "UINT64", "FP32", "FP64", "BYTES")
+    },
+}
+
+
+def parameters_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: getattr(value, kind)
+        for name, value in given.items()
+        if (kind := value.WhichOneof("parameter_choice"))
+    }
+
+
+class Inference(Call[Any]):
+    __slots__ = ("_message", "_respond")
+
+    def __init__(
+        self, dataplane: Dataplane, message: Any, headers: Mapping[str, str], respond: Callable[[Any], object]
+    ) -> None:
+        """`respond` gets a ModelInferResponse or an error."""
+        name = message.model_name
+        Call.__init__(self, dataplane, (name, parse_version(name, message.model_version)), headers)
+        self._message, self._respond = message, respond
+
+    def decode(self, model: Model) -> InferRequest:
+        message, raw = self._message, self._message.raw_input_contents
+        inputs, input_parameters = [], {}
+        for each in message.inputs:
+            if each.parameters:
+                input_parameters[each.name] = parameters_of(each.parameters)
+                refuse_shared_memory(each.name, input_parameters[each.name])
+        if raw and len(raw) != len(message.inputs):
+            raise InvalidError(f"raw_input_contents has {len(raw)} entries for {len(message.inputs)} inputs")
+        for index, each in enumerate(message.inputs):
+            if raw and each.HasField("contents"):
+                raise InvalidError(
+                    f"input '{each.name}' has contents, which cannot be mixed with raw_input_contents"
+                )
+            inputs.append(
+                from_binary(
+                    each.name, each.datatype, tuple(each.shape), raw[index] if raw else _contents(each)
+                )
+            )
+        outputs = [(each.name, parameters_of(each.parameters)) for each in message.outputs]
+        return assemble(message.id, parameters_of(message.parameters), inputs, input_parameters, outputs)
+
+    def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> Any:
+        reply = messages.ModelInferResponse(model_name=name, model_version=str(version), id=request.id)
+        for each in outputs:
+            reply.outputs.add(name=each.name, datatype=each.datatype, shape=each.shape)
+            reply.raw_output_contents.append(bytes(each.data))
+        return reply
+
+    def deliver(self, reply: Any | OpserveError, timeline: Timeline | None) -> None:
+        self._respond(reply)
+
+
+def _contents(tensor: Any) -> bytes:
+    name, datatype = tensor.name, tensor.datatype
+    count = checked_count(name, datatype, tuple(tensor.shape))
+    if datatype not in _CONTENTS:
+        raise InvalidError(f"input '{name}' is {datatype}, which gRPC carries only in raw_input_contents")
+    field, carrier = _CONTENTS[datatype]
+    given = getattr(tensor.contents, field)
+    if len(given) != count:
+        raise InvalidError(
+            f"input '{name}' has {len(given)} values in {field}, but its shape {list(tensor.shape)} needs {count}"
+        )
+    if datatype == "BYTES":
+        return pack_strings(list(given))
+    values = np.array(given, DTYPES[carrier])
+    narrow = values.astype(DTYPES[datatype], copy=False)
+    if narrow is not values and (misfits := values[narrow != values]).size:
+        raise InvalidError(f"input '{name}' is {datatype} and cannot hold {misfits[0]}")
+    return narrow.tobytes()

@@ -1,0 +1,1 @@
+"""HTTP: a short way for ordinary inference requests, and FastAPI for everything."""

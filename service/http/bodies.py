@@ -1,0 +1,92 @@
+"""Reads request bodies within their limits, whatever their Content-Type, and writes replies, for FastAPI routes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from runtime import errors
+from service.http import codec
+from service.http.exchange import Reply
+from service.http.front import Front
+
+T = TypeVar("T")
+
+MAX_SETTING_BYTES = 64 << 20
+# All bodies in memory together may be this many times the limit for one.
+_BUFFERED_REQUESTS = 2
+_WRITE_BYTES = 1 << 20
+
+
+class ReplyResponse(Response):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(status_code=reply.status)
+        self.raw_headers = [*reply.headers, (b"content-length", b"%d" % sum(map(len, reply.body)))]
+        self._parts = reply.body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for index, part in enumerate(self._parts, 1):
+            await send({"type": "http.response.body", "body": part, "more_body": index < len(self._parts)})
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def front_of(request: Request) -> Front:
+    front: Front = request.app.state.front
+    return front
+
+
+async def read(request: Request, max_bytes: int | None = None) -> bytearray:
+    front, body = front_of(request), bytearray()
+    limit = front.settings.max_request_bytes
+    try:
+        async for chunk in _chunks(request, min(limit, max_bytes or limit)):
+            body += chunk
+            front.buffered_bytes += len(chunk)
+            if front.buffered_bytes > max(_BUFFERED_REQUESTS * limit, 1 << 30):
+                raise errors.UnavailableError("too many large requests are arriving at once")
+    finally:
+        front.buffered_bytes -= len(body)
+    return body
+
+
+async def read_json(request: Request, kind: type[T], max_bytes: int | None = MAX_SETTING_BYTES) -> T:
+    """An empty body counts as an empty object."""
+    body = await read(request, max_bytes)
+    return await asyncio.to_thread(
+        codec.parse_json, body if body.strip() else b"{}", msgspec.json.Decoder(kind, strict=False)
+    )
+
+
+async def save(request: Request, target: Path) -> None:
+    pending = bytearray()
+    with target.open("wb") as file:
+        async for chunk in _chunks(request, front_of(request).settings.runtime.max_model_bytes):
+            pending += chunk
+            if len(pending) >= _WRITE_BYTES:
+                await asyncio.to_thread(file.write, pending)
+                pending = bytearray()
+        file.write(pending)
+
+
+async def _chunks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
+    too_large = errors.TooLargeError(f"the body is larger than the limit of {max_bytes} bytes")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    size = 0
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            if size > max_bytes:
+                raise too_large
+            yield chunk
+    except ClientDisconnect:
+        raise errors.InvalidError("the client left before it had sent its body") from None

@@ -1,0 +1,166 @@
+"""The protocol's HTTP bodies: JSON, JSON followed by binary tensors, and one raw tensor."""
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from runtime.errors import InvalidError
+from runtime.models.model import Model
+from runtime.tensors import DTYPES, Shape, Tensor, from_binary, pack_strings
+from service.protocol import values
+from service.protocol.request import InferRequest, assemble, refuse_shared_memory
+
+T = TypeVar("T")
+Buffer = bytes | bytearray | memoryview
+
+
+class Input(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: Shape
+    data: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    parameters: dict[str, Any] | None = None
+
+
+class Output(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class Body(msgspec.Struct, gc=False):
+    inputs: list[Input]
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    outputs: list[Output] | None = None
+
+
+_body_decoder = msgspec.json.Decoder(Body, strict=False)
+
+
+def parse_json(text: Buffer, decoder: msgspec.json.Decoder[T]) -> T:
+    """Takes JSON as people save it, byte-order mark included, and NaN and Infinity within tensor data."""
+    try:
+        try:
+            return decoder.decode(text)
+        except msgspec.DecodeError:
+            text = bytes(text)
+            return decoder.decode(values.with_stand_ins(text.decode(json.detect_encoding(text)).encode()))
+    except msgspec.ValidationError as error:
+        raise InvalidError(f"the request is not valid: {error}") from None
+    except RecursionError:
+        raise InvalidError("the request's JSON is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        hint = (
+            "; binary tensors need the Inference-Header-Content-Length header"
+            if b"binary_data_size" in bytes(text[:4096])
+            else ""
+        )
+        raise InvalidError(
+            f"the body is not valid JSON: {error}{hint}" if text else "the body is empty"
+        ) from None
+
+
+def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
+    """`json_bytes` is the Inference-Header-Content-Length header."""
+    if json_bytes is None:
+        return read_body(parse_json(body, _body_decoder))
+    if json_bytes == 0:
+        return InferRequest([_raw_input(body, model)], binary=True)
+    if json_bytes > len(body):
+        raise InvalidError(
+            f"Inference-Header-Content-Length is {json_bytes}, but the body has {len(body)} bytes"
+        )
+    view = memoryview(body)
+    return read_body(parse_json(view[:json_bytes], _body_decoder), view[json_bytes:])
+
+
+def read_body(body: Body, binary: Buffer = b"") -> InferRequest:
+    inputs, start = [], 0
+    input_parameters = {}
+    for each in body.inputs:
+        size = None
+        if each.parameters:
+            refuse_shared_memory(each.name, each.parameters)
+            input_parameters[each.name] = each.parameters
+            size = each.parameters.get("binary_data_size")
+        text = bytes(each.data)
+        if (text in (b"", b"null")) == (size is None):
+            raise InvalidError(f"input '{each.name}' needs either 'data' or the parameter 'binary_data_size'")
+        if size is None:
+            inputs.append(values.read(each.name, each.datatype, each.shape, text))
+            continue
+        if type(size) not in (int, float) or not 0 <= size <= len(binary) - start or size % 1:
+            raise InvalidError(
+                f"input '{each.name}' has a binary_data_size of {str(size)[:32]}, but {len(binary) - start} bytes are left after the JSON"
+            )
+        inputs.append(from_binary(each.name, each.datatype, each.shape, binary[start : start + int(size)]))
+        start += int(size)
+    if start != len(binary):
+        raise InvalidError(
+            f"{len(binary) - start} bytes follow the JSON that no input's binary_data_size claims"
+        )
+    if not (input_parameters or body.parameters or body.outputs):
+        return InferRequest(inputs, body.id)
+    outputs = [(each.name, each.parameters) for each in body.outputs or ()]
+    return assemble(body.id, body.parameters, inputs, input_parameters, outputs)
+
+
+def encode(
+    request: InferRequest, name: str, version: int, outputs: Sequence[Tensor]
+) -> tuple[bytes, list[Buffer]]:
+    """The reply's JSON, and the binary tensors that follow it."""
+    entries, tail = [], []
+    for each in outputs:
+        start = _tensor_start(each.name, each.datatype, each.shape)
+        if (
+            request.binary
+            if request.binary_by_output is None
+            else request.binary_by_output.get(each.name, request.binary)
+        ):
+            entries.append(b'%b"parameters":{"binary_data_size":%d}}' % (start, len(each.data)))
+            tail.append(each.data)
+        else:
+            entries.append(b'%b"data":%b}' % (start, values.write(each)))
+    request_id = b'"id":%b,' % msgspec.json.encode(request.id) if request.id else b""
+    return b"{%b%b%b]}" % (request_id, _reply_start(name, version), b",".join(entries)), tail
+
+
+def encode_request(inputs: Sequence[Tensor]) -> bytes:
+    entries = (
+        b'%b"data":%b}' % (_tensor_start(each.name, each.datatype, each.shape), values.write(each))
+        for each in inputs
+    )
+    return b'{"inputs":[%b]}' % b",".join(entries)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_start(name: str, datatype: str, shape: Shape) -> bytes:
+    return msgspec.json.encode({"name": name, "datatype": datatype, "shape": shape})[:-1] + b","
+
+
+@functools.lru_cache(maxsize=4096)
+def _reply_start(name: str, version: int) -> bytes:
+    return b'"model_name":%b,"model_version":"%d","outputs":[' % (msgspec.json.encode(name), version)
+
+
+def _raw_input(body: Buffer, model: Model) -> Tensor:
+    required = [spec for spec in model.inputs if not spec.optional]
+    if len(required) != 1:
+        raise InvalidError(f"a raw binary request needs a model with one input; this one has {len(required)}")
+    (spec,) = required
+    shape = [-1] if spec.shape is None else list(spec.shape)
+    if model.batched and (spec.datatype == "BYTES" or shape.count(-1) > 1):
+        shape[0] = 1
+    if spec.datatype == "BYTES":
+        return Tensor(spec.name, "BYTES", tuple(map(abs, shape)), pack_strings([bytes(body)]))
+    if shape.count(-1) > 1:
+        raise InvalidError(
+            f"input '{spec.name}' has shape {shape}; a raw request's size can settle only one variable size"
+        )
+    if -1 in shape:
+        shape[shape.index(-1)] = len(body) // max(1, -math.prod(shape) * DTYPES[spec.datatype].itemsize)
+    return from_binary(spec.name, spec.datatype, tuple(shape), body)

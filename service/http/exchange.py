@@ -1,0 +1,134 @@
+"""An inference over HTTP, from headers and body to a reply. The fast path and ASGI both use exactly this."""
+
+import re
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from runtime import errors
+from runtime.graphs.layouts import parse_conversion
+from runtime.models.binding import Binder
+from runtime.models.model import REFORMAT, Model
+from runtime.request import Cancellable
+from runtime.tensors import Tensor
+from service.dataplane import LARGE_BYTES, TIMING_HEADER, Call, Dataplane, Target
+from service.http import codec, compression
+from service.http.codec import Buffer
+from service.protocol.request import InferRequest
+from service.reporting import Timeline
+from service.status import status_of
+
+Headers = tuple[tuple[bytes, bytes], ...]
+
+JSON: Headers = ((b"content-type", b"application/json"),)
+LENGTH_HEADER = "inference-header-content-length"
+
+_REFORMAT = Binder(REFORMAT)
+_SAFE_ID = re.compile(r"[!-~]{1,128}")
+# Writing a tensor as JSON, or compressing it, costs about as much as reading this many times its size.
+_GROWTH = 16
+
+
+class Reply(msgspec.Struct, gc=False):
+    status: int
+    headers: Headers
+    body: list[Buffer]
+
+
+def error_reply(error: errors.OpserveError, status: int | None = None) -> Reply:
+    status = status or status_of(error)
+    extra = {503: ((b"retry-after", b"1"),), 401: ((b"www-authenticate", b"Bearer"),)}.get(status, ())
+    message = str(error)[:4000].encode(errors="replace").decode()
+    return Reply(status, JSON + extra, [msgspec.json.encode({"error": message})])
+
+
+class Head:
+    """What an inference request's headers say. Their names are in lower case."""
+
+    __slots__ = ("echo", "headers", "json_bytes", "max_bytes", "reply_coding", "request_coding", "target")
+
+    def __init__(self, target: Target, headers: Mapping[str, str], max_bytes: int) -> None:
+        self.target, self.headers, self.max_bytes = target, headers, max_bytes
+        length = headers.get(LENGTH_HEADER)
+        if length is not None and not re.fullmatch("[0-9]{1,18}", length):
+            raise errors.InvalidError(
+                f"Inference-Header-Content-Length is '{length[:32]}', not a number of bytes"
+            )
+        self.json_bytes = None if length is None else int(length)
+        self.request_coding = compression.request_coding(headers.get("content-encoding", ""))
+        self.reply_coding = compression.reply_coding(headers.get("accept-encoding", ""))
+        request_id = headers.get("x-request-id", "")
+        self.echo: Headers = (
+            ((b"x-request-id", request_id.encode()),) if _SAFE_ID.fullmatch(request_id) else ()
+        )
+
+    def decode(self, body: Buffer, model: Model) -> InferRequest:
+        if self.request_coding:
+            body = compression.inflate(body, self.request_coding, self.max_bytes)
+        return codec.decode(body, self.json_bytes, model)
+
+
+class Exchange(Call[Reply]):
+    __slots__ = ("_body", "_head", "_respond")
+
+    def __init__(
+        self, dataplane: Dataplane, head: Head, body: Buffer, respond: Callable[[Reply], None]
+    ) -> None:
+        Call.__init__(self, dataplane, head.target, head.headers)
+        self._head, self._body, self._respond = head, body, respond
+
+    def begin(self) -> None:
+        head, size = self._head, len(self._body)
+        # Deflate shrinks a thousandfold at most.
+        self.start((1000 * size if head.request_coding else head.json_bytes or size) > LARGE_BYTES)
+
+    def decode(self, model: Model) -> InferRequest:
+        body, self._body = self._body, b""
+        return self._head.decode(body, model)
+
+    def is_slow_to_encode(self, request: InferRequest, size_bytes: int) -> bool:
+        is_copy_only = not (self._head.reply_coding or request.classes) and all(
+            (request.binary_by_output or {}).get(name, request.binary) for name in request.outputs or [""]
+        )
+        return not is_copy_only and size_bytes * _GROWTH > LARGE_BYTES
+
+    def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> Reply:
+        text, tail = codec.encode(request, name, version, outputs)
+        reply = Reply(200, JSON, [text, *tail])
+        if tail and any(map(len, tail)):
+            reply.headers = (
+                (b"content-type", b"application/octet-stream"),
+                (LENGTH_HEADER.encode(), b"%d" % len(text)),
+            )
+        if coding := self._head.reply_coding:
+            reply.headers += ((b"content-encoding", coding.encode()),)
+            reply.body = compression.deflate(reply.body, coding)
+        return reply
+
+    def deliver(self, reply: Reply | errors.OpserveError, timeline: Timeline | None) -> None:
+        if not isinstance(reply, Reply):
+            reply = error_reply(reply)
+        if timeline and TIMING_HEADER in self.headers:
+            stages = {stage: seconds for stage, (_, seconds) in timeline.stages().items()} | {
+                "total": timeline.ended - timeline.began
+            }
+            timing = ", ".join(f"{stage};dur={1000 * seconds:.3f}" for stage, seconds in stages.items())
+            reply.headers += ((b"server-timing", timing.encode()),)
+        if self._head.echo:
+            reply.headers += self._head.echo
+        self._respond(reply)
+
+
+class ReformatExchange(Exchange):
+    __slots__ = ()
+
+    def find(self) -> Binder:
+        return _REFORMAT
+
+    def submit(self, binder: Binder, request: InferRequest) -> tuple[Cancellable, int]:
+        if len(request.inputs) != 1:
+            raise errors.InvalidError(f"a reformat request has one input, not {len(request.inputs)}")
+        (tensor,) = request.inputs
+        conversion = parse_conversion(request.parameters or {})
+        tensor.name = request.outputs[0] if request.outputs else tensor.name
+        return self.dataplane.executor.reformat(tensor, conversion, request.options, self.answered), 1

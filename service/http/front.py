@@ -1,0 +1,87 @@
+"""What all connections of one HTTP process share."""
+
+import functools
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import httptools
+
+from runtime.errors import OpserveError
+from service.access import Access, Need
+from service.dataplane import Dataplane
+from service.http.exchange import Head
+from service.protocol.request import parse_version
+from service.settings import Settings
+
+# Larger bodies go through ASGI, whose cost then no longer shows, and where buffered bytes are counted.
+_FAST_BODY_BYTES = 1 << 20
+_INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer")
+_UNUSUAL = frozenset({"expect", "transfer-encoding", "upgrade"})
+
+
+class Ordinary(NamedTuple):
+    head: Head
+    body_bytes: int
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.url = b""
+        self.fields: list[tuple[str, str]] = []
+        self.is_complete = False
+
+    def on_url(self, url: bytes) -> None:
+        self.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.fields.append((name.decode("latin-1").lower(), value.decode("latin-1").rstrip(" \t")))
+
+    def on_headers_complete(self) -> None:
+        self.is_complete = True
+
+
+class Front:
+    def __init__(self, settings: Settings, dataplane: Dataplane) -> None:
+        self.settings = settings
+        self.dataplane = dataplane
+        self.access = Access(settings)
+        self.is_draining = False
+        # The bytes of bodies that are still arriving through ASGI.
+        self.buffered_bytes = 0
+        # A client sends the same headers again and again, so what they mean is remembered.
+        self.recognize = functools.lru_cache(maxsize=2048)(self._recognize)
+
+    def _recognize(self, text: bytes) -> Ordinary | None:
+        """Whether a request line and its headers are of an ordinary, permitted inference request."""
+        found = _Collector()
+        parser = httptools.HttpRequestParser(found)
+        try:
+            parser.feed_data(text)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return None
+        headers, path = dict(found.fields), _INFER_PATH.fullmatch(unquote(found.url.decode("latin-1")))
+        is_plain = (
+            found.is_complete
+            and found.url.isascii()
+            and len(headers) == len(found.fields)
+            and _UNUSUAL.isdisjoint(headers)
+        )
+        if not (
+            path
+            and is_plain
+            and parser.get_http_version() == "1.1"
+            and "close" not in headers.get("connection", "").lower()
+        ):
+            return None
+        body_bytes = int(headers.get("content-length", "0"))
+        if not 0 < body_bytes <= min(_FAST_BODY_BYTES, self.settings.max_request_bytes):
+            return None
+        try:
+            self.access.check(Need.API, headers)
+            return Ordinary(
+                Head((path[1], parse_version(path[1], path[2])), headers, self.settings.max_request_bytes),
+                body_bytes,
+            )
+        except OpserveError:
+            return None

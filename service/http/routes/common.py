@@ -1,0 +1,100 @@
+"""What route modules share: the key check, the two forms of a model's path, and documented bodies."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, Request
+from fastapi.security import HTTPBearer
+
+from runtime.models.loading import Version
+from runtime.runtime import Runtime
+from service.access import Need
+from service.dataplane import Target
+from service.http.bodies import front_of
+from service.protocol.request import parse_version
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+SCHEMA_REFERENCE = "#/components/schemas/{name}"
+FILE = bytes
+
+
+class Error(msgspec.Struct):
+    error: str
+
+
+# The types that the OpenAPI spec refers to.
+BODY_TYPES: list[type] = [Error]
+
+
+def _guard(need: Need) -> list[Any]:
+    async def check(request: Request) -> None:
+        front_of(request).access.check(need, request.headers)
+
+    return [] if need is Need.NOTHING else [Depends(check), Depends(HTTPBearer(auto_error=False))]
+
+
+class Routes:
+    """A path that begins with `M` stands for a model's, both with a version and without."""
+
+    def __init__(self, tag: str) -> None:
+        self.router = APIRouter(tags=[tag])
+
+    def __call__(
+        self, method: str, path: str, need: Need, body: type | None = None, hidden: bool = False
+    ) -> Callable[[F], F]:
+        def register(handler: F) -> F:
+            forms: dict[str, list[str]] = {path: []}
+            if path.startswith("M"):
+                forms = {
+                    f"/v2/models/{{name}}{path[1:]}": ["name"],
+                    f"/v2/models/{{name}}/versions/{{version}}{path[1:]}": ["name", "version"],
+                }
+            for form, names in forms.items():
+                extra: dict[str, Any] = {"x-needs": need.name.lower()}
+                if names:
+                    extra["parameters"] = [
+                        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                        for name in names
+                    ]
+                if body:
+                    extra["requestBody"] = {"content": content_of(body)}
+                self.router.add_api_route(
+                    form,
+                    handler,
+                    methods=[method],
+                    dependencies=_guard(need),
+                    response_model=None,
+                    openapi_extra=extra,
+                    include_in_schema=not hidden,
+                )
+            return handler
+
+        return register
+
+
+def content_of(body: type) -> dict[str, Any]:
+    if body is FILE:
+        return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    if body not in BODY_TYPES:
+        BODY_TYPES.append(body)
+    return {"application/json": {"schema": {"$ref": SCHEMA_REFERENCE.format(name=body.__name__)}}}
+
+
+def runtime_of(request: Request) -> Runtime:
+    runtime: Runtime = request.app.state.runtime
+    return runtime
+
+
+def target_of(request: Request) -> Target:
+    name = request.path_params["name"]
+    return name, parse_version(name, request.path_params.get("version"))
+
+
+async def _version(request: Request) -> Version:
+    return await runtime_of(request).find(*target_of(request))
+
+
+Served = Annotated[Version, Depends(_version)]

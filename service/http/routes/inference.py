@@ -1,0 +1,48 @@
+"""Inference and layout conversion. Every HTTP process answers these itself."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request, Response
+
+from runtime.models.model import REFORMAT
+from service.access import Need
+from service.dataplane import TIMING_HEADER, Target
+from service.http import bodies, codec
+from service.http.exchange import Exchange, Head, ReformatExchange, Reply
+from service.http.routes.common import Routes, target_of
+from service.status import CLIENT_GONE
+
+route = Routes("inference")
+
+
+@route("POST", "M/infer", Need.API, codec.Body)
+async def infer(request: Request) -> Response:
+    """Runs the model. With a `Server-Timing` header or `?timing`, the reply says where the time went."""
+    return await _exchange(request, Exchange, target_of(request))
+
+
+@route("POST", "/v2/reformat", Need.API, codec.Body)
+async def reformat(request: Request) -> Response:
+    """Converts one tensor between the layouts named by the parameters `from` and `to`."""
+    return await _exchange(request, ReformatExchange, (REFORMAT.name, None))
+
+
+def head_of(request: Request, target: Target) -> Head:
+    headers = dict(request.headers) | ({TIMING_HEADER: ""} if "timing" in request.query_params else {})
+    return Head(target, headers, bodies.front_of(request).settings.max_request_bytes)
+
+
+async def _exchange(request: Request, kind: type[Exchange], target: Target) -> Response:
+    head = head_of(request, target)
+    reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+    exchange = kind(bodies.front_of(request).dataplane, head, await bodies.read(request), reply.set_result)
+    # With the body read, the only message left is that the client has gone.
+    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    try:
+        exchange.begin()
+        await asyncio.wait([reply, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        exchange.cancel()
+    return bodies.ReplyResponse(reply.result()) if reply.done() else Response(status_code=CLIENT_GONE)

@@ -1,0 +1,148 @@
+"""Models: listing, upload, removal, export, and the new versions that can be made from one."""
+
+import asyncio
+import json
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Query, Request, Response
+from starlette.background import BackgroundTask
+from starlette.responses import FileResponse
+
+from runtime import errors, scratch
+from runtime.graphs.options import Adaptation, parse_adaptation
+from runtime.models.loading import Version
+from runtime.models.model import Pipeline
+from service.access import Need
+from service.http import bodies, codec
+from service.http.bodies import json_response
+from service.http.routes.common import FILE, Routes, Served, runtime_of, target_of
+from service.protocol import descriptions
+
+route = Routes("models")
+
+NewName = Annotated[
+    str | None, Query(alias="name", description="Publish under this name instead of the model's own")
+]
+
+
+class Calibration(msgspec.Struct, forbid_unknown_fields=True):
+    requests: list[codec.Body]
+    tolerance: Annotated[float, msgspec.Meta(ge=0)] = 0.02
+
+
+def _published(request: Request, version: Version) -> dict[str, Any]:
+    return descriptions.model(runtime_of(request), version, False) | {"version": str(version.base.version)}
+
+
+@route("GET", "/v2/models", Need.API)
+async def list_models(request: Request) -> Response:
+    runtime = runtime_of(request)
+    listed = descriptions.index(runtime)
+    for described, entry in zip(listed, runtime.registry, strict=True):
+        described["source"] = entry.origin
+        if entry.loaded:
+            model = entry.loaded.model
+            described["platform"] = "ensemble" if model.pipeline else "onnxruntime_onnx"
+            described["size_bytes"] = model.size_bytes
+            described["merging"] = model.merging()[0]
+            described["resident_on"] = [
+                each.device.name for each in runtime.devices if model.key in each.main.status.resident
+            ]
+    return json_response({"models": listed})
+
+
+@route("GET", "M", Need.API)
+async def model_metadata(request: Request, served: Served) -> Response:
+    return json_response(descriptions.model(runtime_of(request), served, "version" in request.path_params))
+
+
+@route("GET", "M/config", Need.API)
+async def model_config(served: Served) -> Response:
+    return json_response(descriptions.config_json(served))
+
+
+@route("PUT", "M", Need.ADMIN, FILE)
+async def upload(request: Request) -> Response:
+    """Takes an .onnx or .ort file, or a zip or tar. Answers once the version is stored and serving."""
+    runtime = runtime_of(request)
+    try:
+        name, number = target_of(request)
+    except errors.NotFoundError:
+        raise errors.InvalidError("a version is a whole number from 1 up") from None
+    runtime.library.check_writable(name)
+    async with runtime.scratch.temporary() as folder:
+        await bodies.save(request, folder / "upload")
+        return json_response(
+            _published(request, await runtime.publisher.upload(name, number, folder / "upload"))
+        )
+
+
+@route("DELETE", "/v2/pipelines/{name}", Need.ADMIN, hidden=True)
+@route("DELETE", "M", Need.ADMIN)
+async def delete(request: Request) -> Response:
+    """Removes one version, or all, from service and from the store."""
+    name, number = target_of(request)
+    deleted = await runtime_of(request).library.delete(name, number)
+    return json_response({"name": name, "deleted": [str(each) for each in deleted]})
+
+
+@route("GET", "M/export", Need.ADMIN)
+async def export(request: Request, served: Served) -> Response:
+    """One archive, with settings and a pipeline's models, that another server's PUT accepts."""
+    runtime = runtime_of(request)
+    folder = runtime.scratch.new_folder()
+    try:
+        archive = await runtime.publisher.export(served, folder)
+    except BaseException:
+        await scratch.remove(folder)
+        raise
+    filename = f"{served.base.name}-{served.base.version}.zip"
+    return FileResponse(
+        archive,
+        media_type="application/zip",
+        filename=filename,
+        background=BackgroundTask(scratch.remove, folder),
+    )
+
+
+@route("PUT", "/v2/pipelines/{name}", Need.ADMIN, Pipeline)
+async def define_pipeline(request: Request, name: str) -> Response:
+    """Each step maps its model's tensor names to the pipeline's. It is then called like any model."""
+    pipeline = await bodies.read_json(request, Pipeline)
+    return json_response(
+        _published(request, await runtime_of(request).publisher.define_pipeline(name, pipeline))
+    )
+
+
+@route("POST", "M/weights", Need.ADMIN, FILE)
+async def replace_weights(request: Request, served: Served, new_name: NewName = None) -> Response:
+    """A new version with weights replaced, by name, from a safetensors or npz file."""
+    runtime = runtime_of(request)
+    async with runtime.scratch.temporary() as folder:
+        await bodies.save(request, folder / "weights")
+        version = await runtime.publisher.replace_weights(
+            served, new_name or served.base.name, folder / "weights"
+        )
+    return json_response(_published(request, version))
+
+
+@route("POST", "M/adapt", Need.ADMIN, Adaptation)
+async def adapt(request: Request, served: Served, new_name: NewName = None) -> Response:
+    """A new version with input steps and top-k compiled into its graph."""
+    steps = parse_adaptation(await bodies.read_json(request, dict[str, Any]))
+    version = await runtime_of(request).publisher.adapt(served, new_name or served.base.name, steps)
+    return json_response(_published(request, version))
+
+
+@route("POST", "M/quantize", Need.ADMIN, Calibration)
+async def quantize(request: Request, served: Served, new_name: NewName = None) -> Response:
+    """Static INT8, calibrated on the requests. A version is published only if within tolerance and faster."""
+    body = await bodies.read_json(request, Calibration, None)
+    samples = await asyncio.to_thread(lambda: [codec.read_body(each).inputs for each in body.requests])
+    report, version = await runtime_of(request).publisher.quantize(
+        served, new_name or served.base.name, samples, body.tolerance
+    )
+    published = _published(request, version) if version else {"name": served.base.name, "version": None}
+    # The standard encoder, since an error can be infinite.
+    return Response(json.dumps(published | msgspec.structs.asdict(report)), media_type="application/json")

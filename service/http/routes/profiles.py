@@ -1,0 +1,100 @@
+"""Which op is slow: profiles, the plan and the graph."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import Query, Request, Response
+
+from runtime.models.loading import Version
+from runtime.models.model import REFORMAT
+from runtime.profiling import drawing, report
+from runtime.profiling.profiler import Profile
+from service.access import Need
+from service.http import codec
+from service.http.bodies import json_response
+from service.http.routes.common import Routes, Served, runtime_of, target_of
+from service.http.routes.settings import read_example
+from service.protocol.request import parse_version
+
+route = Routes("profiles")
+
+ProfileFormat = Annotated[
+    Literal["json", "chrome"], Query(description="`chrome` is a trace that Perfetto opens")
+]
+Baseline = Annotated[str | None, Query(description="Another version to compare with, op by op")]
+
+
+async def _baseline(request: Request, served: Version, compare: str) -> Version:
+    return await runtime_of(request).find(served.base.name, parse_version(served.base.name, compare))
+
+
+async def _respond(
+    request: Request, served: Version, profile: Profile, format: str, baseline: tuple[Version, Profile] | None
+) -> Response:
+    if format == "chrome":
+        return json_response(await asyncio.to_thread(report.chrome_trace, profile.runs))
+    summary = await runtime_of(request).profiler.summary(served, profile)
+    if baseline:
+        comparison = report.compare(summary, report.summarize(baseline[1].runs))
+        summary["comparison"] = {"baseline_version": str(baseline[0].base.version), **comparison}
+    return json_response({"model": served.base.name, "version": str(served.base.version), **summary})
+
+
+@route("GET", "M/profile", Need.API)
+async def profile(
+    request: Request, format: ProfileFormat = "json", compare: Baseline = None, device: str | None = None
+) -> Response:
+    """The latest samples of live traffic, by op type and by node."""
+    runtime, (name, number) = runtime_of(request), target_of(request)
+    served = (
+        runtime.registry.by_key[REFORMAT.key] if name == REFORMAT.name else await runtime.find(name, number)
+    )
+    other = await _baseline(request, served, compare) if compare else None
+    baseline = (other, runtime.profiler.sampled(other, device)) if other else None
+    return await _respond(request, served, runtime.profiler.sampled(served, device), format, baseline)
+
+
+@route("POST", "M/profile", Need.ADMIN, codec.Body)
+async def measure(
+    request: Request,
+    served: Served,
+    runs: Annotated[int, Query(ge=1, le=1000)] = 20,
+    format: ProfileFormat = "json",
+    compare: Baseline = None,
+    device: str | None = None,
+) -> Response:
+    """Measures the request in the body now; with no body, the example or generated inputs."""
+    profiler, inputs = runtime_of(request).profiler, await read_example(request, served)
+    other = await _baseline(request, served, compare) if compare else None
+    baseline = (other, await profiler.measure(other, inputs, runs, device)) if other else None
+    return await _respond(
+        request, served, await profiler.measure(served, inputs, runs, device), format, baseline
+    )
+
+
+@route("GET", "M/plan", Need.API)
+async def plan(request: Request, served: Served, device: str | None = None) -> Response:
+    """The optimised nodes in order, where each runs, sizes, and where load time went."""
+    return json_response(await runtime_of(request).profiler.plan(served, device))
+
+
+@route("GET", "M/graph", Need.API)
+async def graph(
+    request: Request,
+    served: Served,
+    format: Literal["json", "dot", "svg"] = "json",
+    device: str | None = None,
+) -> Response:
+    """The plan as a picture, coloured by sampled time."""
+    profiler = runtime_of(request).profiler
+    sampled = profiler.sampled(served, device)
+    planned = await profiler.plan(
+        served, device or (None if served.base.pipeline else sampled.device.partition(",")[0])
+    )
+    summary = report.summarize(sampled.runs)
+    if format == "json":
+        return json_response(drawing.graph_json(planned, summary))
+    draw, media_type = (
+        (drawing.graph_svg, "image/svg+xml") if format == "svg" else (drawing.graph_dot, "text/vnd.graphviz")
+    )
+    return Response(await asyncio.to_thread(draw, planned, summary), media_type=media_type)

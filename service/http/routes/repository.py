@@ -1,0 +1,53 @@
+"""Triton's model repository extension."""
+
+import asyncio
+import base64
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+
+from runtime.errors import InvalidError
+from service.access import Need
+from service.http import bodies
+from service.http.routes.common import Routes, runtime_of
+from service.protocol import descriptions
+from service.protocol.request import load_arguments
+
+route = Routes("repository")
+
+
+class IndexRequest(msgspec.Struct):
+    ready: bool | None = None
+
+
+class ControlRequest(msgspec.Struct):
+    parameters: dict[str, Any] | None = None
+
+
+@route("POST", "/v2/repository/index", Need.API, IndexRequest)
+async def index(request: Request) -> Response:
+    body = await bodies.read_json(request, IndexRequest)
+    return bodies.json_response(descriptions.index(runtime_of(request), bool(body.ready)))
+
+
+@route("POST", "/v2/repository/models/{name}/load", Need.ADMIN, ControlRequest)
+async def load(request: Request, name: str) -> Response:
+    """Loads or reloads a model, from its folder or from the `config` and `file:` parameters."""
+    parameters = (await bodies.read_json(request, ControlRequest, None)).parameters or {}
+    await runtime_of(request).load(name, *await asyncio.to_thread(load_arguments, parameters, _from_base64))
+    return Response()
+
+
+@route("POST", "/v2/repository/models/{name}/unload", Need.ADMIN, ControlRequest)
+async def unload(request: Request, name: str) -> Response:
+    parameters = (await bodies.read_json(request, ControlRequest)).parameters or {}
+    await runtime_of(request).unload(name, parameters.get("unload_dependents") is True)
+    return Response()
+
+
+def _from_base64(name: str, text: Any) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (ValueError, TypeError):
+        raise InvalidError(f"the parameter '{name}' is not base64 text") from None

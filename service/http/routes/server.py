@@ -1,0 +1,110 @@
+"""The server as a whole: health, devices, metrics and statistics."""
+
+import asyncio
+
+from fastapi import Request, Response
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from runtime import errors
+from service.access import Need
+from service.http.bodies import front_of, json_response
+from service.http.routes.common import Routes, runtime_of, target_of
+from service.metrics.exposition import Scrape
+from service.metrics.totals import Totals
+from service.protocol import descriptions
+
+route = Routes("server")
+
+
+async def _totals(request: Request) -> Totals:
+    totals: Totals = request.app.state.totals
+    await totals.collect(runtime_of(request))
+    return totals
+
+
+def _unready(content: dict[str, object], status: int = 503) -> Response:
+    response = json_response(content | {"ready": False}, status)
+    response.headers["retry-after"] = "1"
+    return response
+
+
+@route("GET", "/v2/", Need.API, hidden=True)
+@route("GET", "/v2", Need.API)
+async def server_metadata() -> Response:
+    return json_response(descriptions.server())
+
+
+@route("GET", "/v2/health/live", Need.NOTHING)
+async def live() -> Response:
+    return json_response({"live": True})
+
+
+@route("GET", "/v2/health/ready", Need.NOTHING)
+async def ready(request: Request) -> Response:
+    reason = (
+        "the server is shutting down"
+        if front_of(request).is_draining
+        else runtime_of(request).unready_reason()
+    )
+    return _unready({"error": reason}) if reason else json_response({"ready": True})
+
+
+@route("GET", "M/ready", Need.NOTHING)
+async def model_ready(request: Request) -> Response:
+    name, number = target_of(request)
+    error = await descriptions.unready_reason(runtime_of(request), name, number)
+    if error is None:
+        return json_response({"name": name, "ready": True})
+    # Anyone may ask, so the cause of a failure stays behind the key.
+    is_known = runtime_of(request).registry.versions(name) and not isinstance(error, errors.NotFoundError)
+    return _unready(
+        {"name": name, "error": f"model '{name[:256]}' is {'not ready' if is_known else 'not served'}"},
+        503 if is_known else 404,
+    )
+
+
+@route("GET", "/v2/devices", Need.API)
+async def devices(request: Request) -> Response:
+    """`models` are those open on the device now; others open when they are called."""
+    runtime, totals = runtime_of(request), await _totals(request)
+    listed = []
+    for each in runtime.devices:
+        device, worker = each.device, each.main
+        resident = filter(None, map(runtime.executor.catalog.by_key, worker.status.resident))
+        listed.append(
+            {
+                "name": device.name,
+                "provider": worker.status.provider,
+                "pid": worker.child and worker.child.pid,
+                "state": "READY" if worker.is_up else "FAILED" if worker.is_failing else "STARTING",
+                "queue_depth": sum(handover.waiting[device.name] for handover in totals.handovers),
+                "models": sorted({model.name for model in resident}),
+                "threads": device.threads,
+                "cores": device.cores,
+                "restarts": each.restarts,
+                "busy_seconds": totals.busy_seconds[device.name],
+                "memory_bytes": worker.status.memory_bytes,
+                "memory_total_bytes": worker.status.memory_total_bytes,
+                "memory_budget_bytes": worker.settings.memory_budget_bytes,
+                "utilization": worker.status.utilization,
+                "reduced_precision": device.reduced_precision,
+                "timing": device.timing,
+            }
+        )
+    return json_response({"devices": listed})
+
+
+@route("GET", "/metrics", Need.API)
+async def metrics(request: Request) -> Response:
+    scrape = Scrape(runtime_of(request), await _totals(request))
+    return Response(await asyncio.to_thread(scrape.render), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@route("GET", "M/stats", Need.API)
+@route("GET", "/v2/models/stats", Need.API)
+async def statistics(request: Request) -> Response:
+    totals = await _totals(request)
+    name, number = target_of(request) if request.path_params else (None, None)
+    return json_response(
+        {"model_stats": totals.statistics(descriptions.served(runtime_of(request), name, number))}
+    )

@@ -1,0 +1,191 @@
+"""What can be set on a version while it serves: batching, the example, and state with its sequences."""
+
+import asyncio
+import time
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from fastapi import Request, Response
+
+from runtime.errors import InvalidError, NotFoundError
+from runtime.graphs.state import zeros
+from runtime.models import examples
+from runtime.models.binding import Binder
+from runtime.models.loading import Version
+from runtime.models.model import Batching, State, StateLink
+from runtime.request import SequenceId
+from runtime.tensors import Shape, StoredTensor, Tensor
+from service.access import Need
+from service.http import bodies, codec
+from service.http.bodies import json_response
+from service.http.routes.common import Routes, Served, runtime_of, target_of
+from service.http.routes.inference import head_of
+from service.protocol import values
+
+route = Routes("settings")
+
+
+class Initial(msgspec.Struct):
+    data: msgspec.Raw
+    shape: Shape | None = None
+
+
+class Link(msgspec.Struct, forbid_unknown_fields=True):
+    """`initial` is a number for every element, the values as a list, or an object with `shape` and `data`."""
+
+    input: str
+    output: str
+    initial: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+
+class StateSetting(msgspec.Struct, forbid_unknown_fields=True):
+    state: list[Link]
+    idle_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] | None = None
+
+
+async def read_example(request: Request, served: Version) -> list[Tensor] | None:
+    """The inputs of the inference request in the body, if there is one."""
+    head, body = head_of(request, target_of(request)), await bodies.read(request, bodies.MAX_SETTING_BYTES)
+    return (
+        None
+        if len(body) < 64 and bytes(body).strip() in (b"", b"{}")
+        else (await asyncio.to_thread(head.decode, body, served.base)).inputs
+    )
+
+
+@route("GET", "M/batching", Need.API)
+async def batching(served: Served) -> Response:
+    """`merging` says whether requests share runs, and `reason` why."""
+    model = served.model
+    merging, reason = model.merging()
+    padding = merging and model.confirmed and model.rows.padding is not None
+    facts = {
+        "merging": merging,
+        "reason": reason,
+        "padding": padding,
+        "fixed_batch_size": model.rows.fixed_rows,
+    }
+    return json_response(msgspec.structs.asdict(model.batching) | facts)
+
+
+@route("PATCH", "M/batching", Need.ADMIN, Batching)
+async def change_batching(request: Request, served: Served) -> Response:
+    """Takes effect at the next batch. A `max_batch_size` of null lets the measured cost decide."""
+    fields = await bodies.read_json(request, dict[str, Any])
+    # What GET adds may be sent back with the rest.
+    changes = {
+        field: int(value) if isinstance(value, float) and value.is_integer() else value
+        for field, value in fields.items()
+        if field not in ("merging", "reason", "padding", "fixed_batch_size")
+        and (value is not None or field == "max_batch_size")
+    }
+    await runtime_of(request).library.change(served, "batching", changes)
+    return await batching(served)
+
+
+@route("PUT", "M/example", Need.ADMIN, codec.Body)
+async def set_example(request: Request, served: Served) -> Response:
+    """Keeps a request for warm-up, for confirming that rows are independent, for profiles and the console."""
+    inputs = await read_example(request, served)
+    if inputs is None:
+        raise InvalidError("the body is empty; expected an inference request")
+    await runtime_of(request).library.change(served, "example", [StoredTensor.copy(each) for each in inputs])
+    return await batching(served)
+
+
+@route("GET", "M/example", Need.API)
+async def example(served: Served) -> Response:
+    """The stored example, or else generated inputs, as an inference request."""
+    model, visible = served.base, [spec for spec in served.base.inputs if not spec.hidden]
+    inputs: Any = served.settings.example
+    if inputs is None and served.warm_up is not None and all(spec.model_shape is None for spec in visible):
+        inputs = [each for each in served.warm_up if each.name in {spec.name for spec in visible}]
+    if inputs is None:
+        inputs = await asyncio.to_thread(next, examples.guesses(visible, model.rows), [])
+    return Response(await asyncio.to_thread(codec.encode_request, inputs), media_type="application/json")
+
+
+@route("GET", "M/state", Need.ADMIN)
+async def state(request: Request, served: Served) -> Response:
+    """The setting, and the open sequences."""
+    setting, now = served.model.state or State(), time.monotonic()
+    sequences = runtime_of(request).executor.sequences.of(served.base)
+    return json_response(
+        {
+            "state": [
+                {
+                    "input": link.input,
+                    "output": link.output,
+                    "initial": {"shape": link.initial.shape, "data": msgspec.Raw(values.write(link.initial))},
+                }
+                for link in setting.links
+            ],
+            "idle_seconds": setting.idle_seconds,
+            "sequences": [
+                {"sequence_id": sequence_id, "steps": each.steps, "idle_seconds": now - each.used_at}
+                for sequence_id, each in sequences.items()
+            ],
+        }
+    )
+
+
+@route("PUT", "M/state", Need.ADMIN, StateSetting)
+async def set_state(request: Request, served: Served) -> Response:
+    """Names the outputs that are fed back as inputs within a `sequence_id`. An empty list turns that off."""
+    body, binder = await bodies.read_json(request, StateSetting), Binder(served.base)
+    links = tuple(StateLink(link.input, link.output, _initial(link, binder)) for link in body.state)
+    setting = msgspec.structs.replace(served.base.state or State(), links=links)
+    if body.idle_seconds:
+        setting = msgspec.structs.replace(setting, idle_seconds=body.idle_seconds)
+    await runtime_of(request).library.change(served, "state", setting)
+    return await state(request, served)
+
+
+@route("GET", "M/state/{sequence_id}", Need.ADMIN)
+async def sequence_state(request: Request, served: Served, sequence_id: str) -> Response:
+    """A sequence's state, as the inputs of its next step."""
+    sequence = runtime_of(request).executor.sequences.find(
+        served.base.name, _open_id(request, served, sequence_id)
+    )
+    return Response(
+        await asyncio.to_thread(codec.encode_request, sequence.tensors), media_type="application/json"
+    )
+
+
+@route("DELETE", "M/state/{sequence_id}", Need.ADMIN)
+async def end_sequence(request: Request, served: Served, sequence_id: str) -> Response:
+    await runtime_of(request).executor.sequences.end(served.base.name, _open_id(request, served, sequence_id))
+    return json_response({"ended": sequence_id})
+
+
+def _open_id(request: Request, served: Version, text: str) -> SequenceId:
+    """A path cannot say whether an id is a number, so both readings are tried."""
+    for sequence_id in (int(text), text) if text.isdecimal() and len(text) <= 20 else (text,):
+        if runtime_of(request).executor.sequences.is_open(served.base.name, sequence_id):
+            return sequence_id
+    raise NotFoundError(f"model '{served.base.name}' has no open sequence '{text[:256]}'")
+
+
+def _initial(link: Link, binder: Binder) -> StoredTensor:
+    spec, text = binder.input_spec(link.input), bytes(link.initial)
+    blank = zeros(spec)
+    if text in (b"", b"null", b'"zeros"'):
+        return blank
+    if text.startswith(b"{"):
+        given = codec.parse_json(text, msgspec.json.Decoder(Initial, strict=False))
+        return StoredTensor.copy(
+            values.read(
+                spec.name,
+                spec.datatype,
+                blank.shape if given.shape is None else given.shape,
+                bytes(given.data),
+            )
+        )
+    if text.startswith(b"["):
+        return StoredTensor.copy(values.read(spec.name, spec.datatype, blank.shape, text))
+    return StoredTensor.copy(
+        Tensor.of(
+            spec.name, np.broadcast_to(values.read(spec.name, spec.datatype, (), text).array(), blank.shape)
+        )
+    )

@@ -1,0 +1,1 @@
+"""Counting in every HTTP process, and the exposition of the totals."""

@@ -1,0 +1,104 @@
+"""What the server says about itself and its models, in the shapes that the protocol gives them."""
+
+from importlib import metadata
+from typing import Any
+
+from runtime.errors import OpserveError
+from runtime.models.loading import Version
+from runtime.models.model import Model
+from runtime.runtime import Runtime
+from runtime.tensors import TensorSpec
+from runtime.triton import config as triton
+
+Description = dict[str, Any]
+
+EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+)
+
+
+def server() -> Description:
+    return {"name": "opserve", "version": metadata.version("opserve"), "extensions": EXTENSIONS}
+
+
+def model(runtime: Runtime, version: Version, is_pinned: bool) -> Description:
+    served = version.base
+    numbers = [served.version] if is_pinned else runtime.executor.catalog.versions(served.name)
+    return {
+        "name": served.name,
+        "versions": [str(number) for number in numbers],
+        "platform": "ensemble" if served.pipeline else "onnxruntime_onnx",
+        "inputs": [_tensor(spec) for spec in served.inputs if not spec.hidden],
+        "outputs": [_tensor(spec) for spec in served.outputs if not spec.hidden],
+        "properties": served.properties,
+    }
+
+
+def _tensor(spec: TensorSpec) -> Description:
+    # The protocol has no way to say "any rank".
+    described = {
+        "name": spec.name,
+        "datatype": spec.datatype,
+        "shape": [-1] if spec.shape is None else spec.shape,
+    }
+    return described | {"optional": True} if spec.optional else described
+
+
+async def unready_reason(runtime: Runtime, name: str, number: int | None) -> OpserveError | None:
+    try:
+        if not runtime.registry.versions(name):
+            await runtime.find(name, number)
+        pipeline = runtime.registry.loaded(name, number).base.pipeline
+        for step in pipeline.steps if pipeline else ():
+            runtime.registry.loaded(step.model, step.version)
+    except OpserveError as error:
+        return error
+    return None
+
+
+def index(runtime: Runtime, ready_only: bool = False) -> list[Description]:
+    return [
+        {"name": entry.name, "version": str(entry.number), "state": entry.state}
+        | ({"reason": entry.reason} if entry.reason else {})
+        for entry in runtime.registry
+        if entry.loaded or not ready_only
+    ]
+
+
+def served(runtime: Runtime, name: str | None, number: int | None) -> list[Model]:
+    """The versions that a statistics request covers."""
+    if name:
+        runtime.registry.loaded(name, number)
+    models = (entry.loaded.base for entry in runtime.registry if entry.loaded)
+    return [each for each in models if name in (None, "", each.name) and number in (None, each.version)]
+
+
+def config_json(version: Version) -> Description:
+    """As Triton writes it: 64-bit integers as numbers, default values written out, unset messages left out."""
+    return _fields(triton.describe(version.model, version.config))
+
+
+def _fields(message: Any) -> Description:
+    return {
+        field.name: _value(field, getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }
+
+
+def _value(field: Any, value: Any, is_element: bool = False) -> Any:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return {str(key): _value(field.message_type.fields_by_name["value"], value[key]) for key in value}
+    if field.is_repeated and not is_element:
+        return [_value(field, each, True) for each in value]
+    if field.enum_type:
+        return known.name if (known := field.enum_type.values_by_number.get(value)) else value
+    return _fields(value) if field.message_type else value

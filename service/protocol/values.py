@@ -1,0 +1,256 @@
+"""A tensor's `data` in JSON, both ways, without a Python object for each number."""
+
+import contextvars
+import decimal
+import functools
+import itertools
+import math
+import operator
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+import simdjson
+
+from runtime.errors import InvalidError
+from runtime.tensors import DTYPES, FLOATS, MAX_RANK, Array, Shape, Tensor, checked_count, pack_strings
+
+# No fast parser reads NaN or Infinity. These stand in for them: well-formed, but beyond any float.
+_STAND_INS = {b"NaN": b"7e77777770", b"Infinity": b"7e77777779"}
+_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|Infinity', re.DOTALL)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+# The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
+_PIECE_BYTES = 1 << 20
+_PIECE_ELEMENTS = 1 << 17
+
+# simdjson's code for the widest type of each kind, and numpy's.
+_WIDE = {
+    datatype: ("d", DTYPES["FP64"])
+    if datatype in FLOATS
+    else ("u", DTYPES["UINT64"])
+    if datatype == "UINT64"
+    else ("i", DTYPES["INT64"])
+    for datatype in DTYPES
+}
+_RANGES = {"BOOL": (0, 1)} | {
+    datatype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    for datatype, dtype in DTYPES.items()
+    if dtype.kind in "iu"
+}
+_element_count = functools.lru_cache(maxsize=1024)(checked_count)
+
+# Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
+_raising = contextvars.Context()
+_raising.run(np.seterr, over="raise")
+
+
+class _Parsers(threading.local):
+    def __init__(self) -> None:
+        self.parse: Any = simdjson.Parser().parse
+
+
+_parsers = _Parsers()
+
+
+def with_stand_ins(document: bytes) -> bytes:
+    return _STRING_OR_NON_FINITE.sub(lambda match: _STAND_INS.get(match[0], match[0]), document)
+
+
+def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
+    """`text` is well-formed JSON: flat, or nested in step with `shape`."""
+    count = _element_count(name, datatype, shape)
+    if datatype == "BYTES":
+        return Tensor(name, datatype, shape, _read_strings(name, shape, count, text))
+    if text.rfind(b"[") == 0 and len(text) <= _PIECE_BYTES:
+        data: Any = _read_numbers(name, datatype, text).tobytes()
+    else:
+        if b'"' in text or b"{" in text:
+            raise InvalidError(f"input '{name}' is {datatype}, but its data holds a string or an object")
+        if text.rfind(b"[") > 0:
+            _check_nesting(
+                name, shape, b"".join(piece.translate(None, _NOT_STRUCTURE) for piece in _pieces(text)), count
+            )
+        pieces = (piece.translate(None, b"[]").strip().strip(b",") for piece in _pieces(text))
+        data = b"".join(
+            [
+                _read_numbers(name, datatype, b"[%b]" % piece).tobytes()
+                for piece in pieces
+                if count or piece.strip(b", \t\r\n")
+            ]
+        )
+    if len(data) != count * DTYPES[datatype].itemsize:
+        raise _miscount(name, shape, len(data) // DTYPES[datatype].itemsize)
+    return Tensor(name, datatype, shape, data)
+
+
+def write(tensor: Tensor) -> bytes:
+    """Flat JSON, with NaN and Infinity spelt as Triton does."""
+    datatype = tensor.datatype
+    if datatype == "BYTES":
+        return msgspec.json.encode([element.decode() for element in tensor.strings()])
+    array = np.frombuffer(tensor.data, DTYPES[datatype])
+    if len(array) <= _PIECE_ELEMENTS:
+        return _write_numbers(array, datatype)
+    pieces = (array[start : start + _PIECE_ELEMENTS] for start in range(0, len(array), _PIECE_ELEMENTS))
+    return b"[%b]" % b",".join([memoryview(_write_numbers(piece, datatype))[1:-1] for piece in pieces])
+
+
+def _write_numbers(array: Array, datatype: str) -> bytes:
+    if datatype == "BF16":
+        array = array.astype(np.float32)
+    text = orjson.dumps(array, None, orjson.OPT_SERIALIZE_NUMPY)
+    if b"n"[0] not in text:
+        return text
+    # orjson has written each non-finite number as null.
+    odd = array[~np.isfinite(array)]
+    words = np.where(np.isnan(odd), b"NaN", np.where(odd > 0, b"Infinity", b"-Infinity")).tolist()
+    return b"".join(itertools.chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
+
+
+def _pieces(text: bytes) -> Iterator[bytes]:
+    start = 0
+    while (end := text.find(b",", start + _PIECE_BYTES)) > 0:
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _read_numbers(name: str, datatype: str, text: bytes) -> Array:
+    code, wide = _WIDE[datatype]
+    if datatype == "BOOL":
+        text = text.replace(b"true", b"1").replace(b"false", b"0")
+    try:
+        values = np.frombuffer(_parsers.parse(text).as_buffer(of_type=code), wide)
+    except (TypeError, ValueError, RuntimeError):
+        values = _read_exactly(name, datatype, text)
+    dtype = DTYPES[datatype]
+    if dtype is wide:
+        return values
+    if code == "i":
+        lowest, highest = _RANGES[datatype]
+        if len(values) and (values.min() < lowest or values.max() > highest):
+            raise _misfit(name, datatype, str(values[(values < lowest) | (values > highest)][0]))
+        return values.astype(dtype)
+    try:
+        narrow: Array = _raising.copy().run(values.astype, dtype)
+        if datatype != "BF16" or np.array_equal(np.isfinite(narrow), np.isfinite(values)):
+            return narrow
+    except FloatingPointError:
+        pass
+    finite = values[np.isfinite(values)]
+    raise _misfit(name, datatype, str(finite[np.abs(finite).argmax()]))
+
+
+def _read_exactly(name: str, datatype: str, text: bytes) -> Array:
+    """For what simdjson refuses: 1.0 as an integer, non-finite numbers, and mistakes, which are named."""
+    for word, stand_in in _STAND_INS.items():
+        text = text.replace(stand_in, word)
+    tokens, wide = text[1:-1].split(b","), _WIDE[datatype][1]
+    if datatype not in FLOATS:
+        return np.array([_integer(name, datatype, token) for token in tokens], wide)
+    try:
+        values = np.fromiter(map(float, tokens), wide, len(tokens))
+        if np.isinf(values).sum() == text.count(b"Infinity"):
+            return values
+    except ValueError:
+        pass
+    raise _misfit(
+        name, datatype, next(token for token in tokens if not _is_float(token)).decode(errors="replace")
+    )
+
+
+def _is_float(token: bytes) -> bool:
+    try:
+        return not math.isinf(float(token)) or b"Infinity" in token
+    except ValueError:
+        return False
+
+
+def _integer(name: str, datatype: str, token: bytes) -> int:
+    text, (lowest, highest) = token.decode(errors="replace"), _RANGES[datatype]
+    try:
+        number = decimal.Decimal(text)
+        if lowest <= number <= highest and number == number.to_integral_value():
+            return int(number)
+    except decimal.InvalidOperation:
+        pass
+    raise _misfit(name, datatype, text)
+
+
+def _read_strings(name: str, shape: Shape, count: int, text: bytes) -> bytes:
+    try:
+        level = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidError(
+            f"input '{name}' is BYTES, but its data cannot be read as strings: {error}"
+        ) from None
+    level = level if isinstance(level, list) else [level]
+    sizes = [len(level)]
+    while level and isinstance(level[0], list):
+        if any(not isinstance(row, list) or len(row) != len(level[0]) for row in level):
+            raise _ragged(name, shape)
+        sizes.append(len(level[0]))
+        level = list(itertools.chain.from_iterable(level))
+    _check_sizes(name, shape, sizes, count)
+    try:
+        return pack_strings([element.encode() for element in level])
+    except AttributeError:
+        raise InvalidError(
+            f"input '{name}' is BYTES, but its data holds something other than strings"
+        ) from None
+
+
+def _check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None:
+    """`structure` is the data's brackets and commas. Its first lists give the sizes that all must have."""
+    depth = len(structure) - len(structure.lstrip(b"["))
+    if depth > MAX_RANK:
+        raise InvalidError(f"input '{name}' is nested {depth} deep; the limit is {MAX_RANK}")
+    expected, sizes = b"", []
+    for level in range(1, depth + 1):
+        length = structure.find(b"]" * level) + level - (depth - level)
+        sizes.append(max(1, (length - 1) // (len(expected) + 1)))
+        expected = b"[%b%b]" % ((expected + b",") * (sizes[-1] - 1), expected)
+    if structure != expected:
+        raise _ragged(name, shape)
+    if count:
+        _check_sizes(name, shape, sizes[::-1], count)
+
+
+def _check_sizes(name: str, shape: Shape, sizes: list[int], count: int) -> None:
+    """Nesting may leave axes joined, as in one flat list for each row, but must not cut across one."""
+    if math.prod(sizes) != count:
+        raise _miscount(name, shape, math.prod(sizes))
+    if count and not {*itertools.accumulate(sizes, operator.mul)} <= {
+        1,
+        *itertools.accumulate(shape, operator.mul),
+    }:
+        raise InvalidError(f"input '{name}' has shape {list(shape)}, but its data is nested as {sizes}")
+
+
+def _ragged(name: str, shape: Shape) -> InvalidError:
+    return InvalidError(
+        f"input '{name}' has shape {list(shape)}, but its data is ragged: nested lists differ in length"
+    )
+
+
+def _miscount(name: str, shape: Shape, found: int) -> InvalidError:
+    return InvalidError(
+        f"input '{name}' has {found} values, but its shape {list(shape)} needs {math.prod(shape)}"
+    )
+
+
+def _misfit(name: str, datatype: str, value: str) -> InvalidError:
+    expected = "a number within its range"
+    if datatype in _RANGES:
+        expected = (
+            "true or false"
+            if datatype == "BOOL"
+            else "a whole number from {} to {}".format(*_RANGES[datatype])
+        )
+    return InvalidError(
+        f"input '{name}' is {datatype} and cannot hold {value.strip()[:40] or 'an empty list'}; expected {expected}"
+    )

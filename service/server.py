@@ -1,0 +1,149 @@
+"""`opserve serve`: starts everything in the right order, and drains it in the reverse."""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import json
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from runtime import errors
+from runtime.background import Background
+from runtime.ipc.process import address_of, private_listener
+from runtime.runtime import Runtime
+from service import logs
+from service.dataplane import Dataplane
+from service.metrics.totals import Totals
+from service.reporting import Reporter
+from service.settings import Settings
+
+if TYPE_CHECKING:
+    from service.http.front import Front
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: Settings) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in flight are answered. A second signal does not wait."""
+    stop, totals = asyncio.Event(), Totals()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: os._exit(1) if stop.is_set() else stop.set()
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    logs.configure(settings.log_format)
+    async with contextlib.AsyncExitStack() as cleanup:
+        sockets = [cleanup.enter_context(each) for each in _bind(settings)]
+        reporter = Reporter(settings.access_log)
+        cleanup.callback(reporter.close)
+        runtime = Runtime(settings.runtime, totals)
+        cleanup.push_async_callback(runtime.stop)
+        # FastAPI takes as long to import as the workers take to start, so the two overlap.
+        await asyncio.gather(runtime.start(), asyncio.to_thread(importlib.import_module, "service.http.app"))
+        await _listen(
+            settings,
+            runtime,
+            totals,
+            Dataplane(runtime.executor, totals, reporter, runtime.find),
+            sockets,
+            stop,
+        )
+
+
+async def _listen(
+    settings: Settings,
+    runtime: Runtime,
+    totals: Totals,
+    dataplane: Dataplane,
+    sockets: list[socket.socket],
+    stop: asyncio.Event,
+) -> None:
+    from service.followers import Followers
+    from service.http.app import supervisor_app
+    from service.http.front import Front
+    from service.http.listener import Listener
+
+    front, background = Front(settings, dataplane), Background()
+    app = supervisor_app(front, runtime, totals)
+    public = Listener(front, app)
+    draining: list[Awaitable[object]] = []
+    if settings.grpc_port is not None:
+        draining.append(await _start_grpc(front, runtime, totals, stop))
+    url = (
+        f"{'https' if settings.tls_cert else 'http'}://{_shown(settings.host)}:{sockets[0].getsockname()[1]}"
+    )
+    draining.append(background.start(public.serve_until(stop, sockets[0])))
+    followers = None
+    if len(sockets) > 1:
+        private = private_listener()
+        followers = Followers(settings, runtime, address_of(private))
+        followers.start(sockets[1:])
+        background.start(Listener(front, app, is_public=False).serve_until(asyncio.Event(), private))
+    # Without scrapes, this is what drops the counts of models that are gone.
+    background.every(30, lambda: totals.collect(runtime))
+    gc.freeze()
+    log.info("listening on %s with %s", url, ", ".join(each.device.name for each in runtime.devices))
+    if settings.runtime.demo:
+        print(_demo_lines(url, bool(settings.api_key)), flush=True)
+    await stop.wait()
+    front.is_draining = True
+    log.info("draining")
+    await asyncio.gather(*draining, *([followers.drain()] if followers else []))
+    await background.stop()
+
+
+async def _start_grpc(
+    front: "Front", runtime: Runtime, totals: Totals, stop: asyncio.Event
+) -> Awaitable[None]:
+    try:
+        from service.grpc.server import start
+    except ImportError as error:
+        raise errors.InvalidError(f"--grpc-port needs opserve's 'grpc' extra: {error}") from None
+    return await start(front, runtime, totals, stop)
+
+
+def _bind(settings: Settings) -> list[socket.socket]:
+    """One socket for each HTTP process; the kernel spreads connections among them."""
+    try:
+        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        # Alone at first: a shared port would let a second server join this one unnoticed.
+        only = socket.create_server(address, family=family, backlog=4096)
+        if settings.runtime.feeders == 1:
+            return [only]
+        with only:
+            address = only.getsockname()
+        return [
+            socket.create_server(address, family=family, backlog=4096, reuse_port=True)
+            for _ in range(settings.runtime.feeders)
+        ]
+    except OSError as error:
+        raise errors.InvalidError(
+            f"cannot listen on {settings.host}:{settings.port}: {error.strerror}"
+        ) from None
+
+
+def _shown(host: str) -> str:
+    return "localhost" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+
+
+def _demo_lines(url: str, has_key: bool) -> str:
+    features = {
+        "name": "features",
+        "datatype": "FP32",
+        "shape": [1, 30],
+        "data": [index % 3 for index in range(30)],
+    }
+    body = json.dumps({"inputs": [features]}, separators=(",", ":"))
+    curl = 'curl -H "Authorization: Bearer $OPSERVE_API_KEY"' if has_key else "curl"
+    return (
+        f"\nThe console is at {url}/. Call the demo model, see its ops, and upload your own:\n\n"
+        f"  {curl} {url}/v2/models/demo/infer -d '{body}'\n"
+        f"  {curl} -s {url}/metrics | grep opserve_op_duration_seconds_sum\n"
+        f"  {curl} -T model.onnx {url}/v2/models/mine\n"
+    )
