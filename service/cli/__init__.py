@@ -1,10 +1,12 @@
 """The `opserve` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from runtime.errors import OpserveError
+from service.cli import commands
 from service.cli.serve import serve
 
 app = typer.Typer(
@@ -13,15 +15,40 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve)
+for command in (
+    serve,
+    commands.push,
+    commands.profile,
+    commands.bench,
+    commands.quantize,
+    commands.install_gpu,
+):
+    app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print("opserve", metadata.version("opserve"))
+        raise typer.Exit
 
 
 @app.callback()
-def _group() -> None: ...
+def _group(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:
     try:
         app(prog_name="opserve")
-    except OpserveError as error:
-        sys.exit(f"opserve: {error}")
+    except (OpserveError, OSError) as error:
+        from service.cli.terminal import printable
+
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"'{error.filename}': {error.strerror}"
+        sys.exit(f"opserve: {printable(' '.join(message.split()))}")

@@ -1,0 +1,117 @@
+"""Streams a model to a server. Several files travel as a tar archive that is made on the way."""
+
+import mmap
+import os
+import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import InvalidError
+from service.cli import terminal
+from service.cli.client import Address, Client, model_path
+
+SUFFIXES = re.compile(r"\.(onnx|ort|zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+
+_CHUNK_BYTES = 1 << 20
+# The key that every reference to external data holds, as protobuf writes it.
+_LOCATION_KEY = b"\x0a\x08location"
+
+
+def push(address: Address, source: Path, name: str | None) -> None:
+    with closing(Client(address)) as client:
+        served = upload(client, source, name or name_of(source))
+    terminal.say(f"Serving '{served['name']}' version {served['version']}", "bold")
+    terminal.say(f"POST {str(client.url).rstrip('/')}{model_path(served['name'])}/infer")
+    terminal.table(
+        ["", "Tensor", "Datatype", "Shape"],
+        (
+            [side, each["name"], each["datatype"], str(each["shape"])]
+            for side in ("input", "output")
+            for each in served[f"{side}s"]
+        ),
+    )
+
+
+def name_of(source: Path) -> str:
+    """The file's name, without what a model's name cannot hold."""
+    stem = SUFFIXES.sub("", Path(os.path.abspath(source)).name)
+    return re.sub(r"^[\W_]+", "", re.sub(r"[^\w .+()-]", "_", stem)) or "model"
+
+
+def upload(client: Client, source: Path, name: str) -> Any:
+    """Returns the new version's metadata."""
+    members = _folder_files(source) if source.is_dir() else _model_files(source)
+    parts: list[bytes | Path] = _tar_parts(members) if members else [source]
+    size = sum(len(part) if isinstance(part, bytes) else part.stat().st_size for part in parts)
+    with terminal.transfers() as progress:
+        task = progress.add_task(terminal.printable(f"Uploading {source.name}"), total=size)
+
+        def body() -> Iterator[bytes]:
+            for chunk in _chunks(parts):
+                yield chunk
+                progress.advance(task, len(chunk))
+            progress.reset(task, total=None, completed=size, description="Checking and loading")
+
+        return client.json("PUT", model_path(name), content=body(), headers={"content-length": str(size)})
+
+
+def _folder_files(folder: Path) -> dict[str, Path]:
+    """Hidden files, such as .git, are left out. Links are followed: a hub's cache is made of them."""
+    files: dict[str, Path] = {}
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if name[0] != "."]
+        paths = (Path(parent, name) for name in names if name[0] != ".")
+        files |= {str(path.relative_to(folder)): path for path in paths if path.is_file()}
+    if not any(name.lower().endswith((".onnx", ".ort", ".pbtxt", "opserve.json")) for name in files):
+        raise InvalidError(f"the folder '{folder}' holds no .onnx or .ort file")
+    return files
+
+
+def _model_files(model: Path) -> dict[str, Path]:
+    """The model and its external data; nothing if the file stands alone."""
+    if model.exists() and not model.is_file():
+        raise InvalidError(f"'{model}' is neither a file nor a folder")
+    with model.open("rb") as file:
+        if not model.stat().st_size:
+            return {}
+        # Most models are spared the parsing, which holds all their weights in memory.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.find(_LOCATION_KEY) < 0:
+                return {}
+    from runtime.models import bundle, intake
+
+    try:
+        proto = intake.parse(model)
+    except InvalidError:
+        return {}  # An archive, or else the server says what it is.
+    files = {}
+    for location in intake.external_sizes(proto):
+        folders = model.parent, model.resolve().parent
+        places = [bundle.inside(each, location, "the external data file") for each in folders]
+        if not (found := next(filter(Path.is_file, places), None)):
+            raise InvalidError(f"'{model}' keeps weights in '{location}', which is not beside it")
+        files[location] = found
+    return {"model.onnx": model, **files} if files else {}
+
+
+def _tar_parts(members: dict[str, Path]) -> list[bytes | Path]:
+    """`tarfile` can only push bytes, and a request's body is pulled, with its length known beforehand."""
+    parts: list[bytes | Path] = []
+    for name, path in members.items():
+        header = tarfile.TarInfo(name)
+        header.size = path.stat().st_size
+        parts += [header.tobuf(), path, bytes(-header.size % tarfile.BLOCKSIZE)]
+    return [*parts, bytes(2 * tarfile.BLOCKSIZE)]
+
+
+def _chunks(parts: list[bytes | Path]) -> Iterator[bytes]:
+    for part in parts:
+        if isinstance(part, bytes):
+            yield part
+            continue
+        with part.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
