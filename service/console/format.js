@@ -1,0 +1,25 @@
+// Numbers for people.
+
+export const NONE = "–";
+
+export function number(value) {
+  const size = Math.abs(value);
+  return value.toLocaleString("en", { maximumFractionDigits: size >= 100 ? 0 : size >= 10 ? 1 : 2 });
+}
+
+export function duration(seconds) {
+  const size = Math.abs(seconds);
+  const [scale, unit] = size >= 1 ? [1, "s"] : size >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
+  return `${number(seconds * scale)} ${unit}`;
+}
+
+export function bytes(count) {
+  const power = Math.min(4, Math.floor(Math.log10(count || 1) / 3));
+  return `${number(count / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+export const percent = (share, digits = 1) => `${(100 * share).toFixed(digits)}%`;
+
+export const shape = (sizes) => sizes.map((size) => (size < 0 ? "?" : size)).join("×") || "scalar";
+
+export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
