@@ -159,6 +159,14 @@ class Server:
     def call(self, name, inputs, **more):
         return self.post(f"/v2/models/{name}/infer", content=json.dumps(request(inputs, **more)))
 
+    def send(self, name, inputs):
+        """Sends a request without waiting for its reply; returns the socket."""
+        body = json.dumps(request(inputs)).encode()
+        head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(head.encode() + body)
+        return connection
+
     def infer(self, name, inputs, **more):
         return arrays(self.call(name, inputs, **more))
 

@@ -15,7 +15,9 @@ def parse(graph, opset=18, **weights):
     """`graph` is as in `(float[N] x) => (float[N] y) { y = Neg(x) }`; keyword arguments become initializers."""
     header = f'<ir_version: 9, opset_import: ["" : {opset}, "ai.onnx.ml" : 3]>'
     model = onnx.parser.parse_model(f"{header} graph {graph}")
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items()
+    )
     return model
 
 
@@ -111,7 +113,11 @@ def heavy(layers=24):
             helper.make_node("Tanh", [f"m{layer}"], [f"h{layer + 1}"]),
         ]
     nodes.append(helper.make_node("MatMul", [f"h{layers}", "narrow"], ["y"]))
-    weights = {"spread": floats(4, 512), "w": floats(512, 512, seed=1) / 23, "narrow": floats(512, 4, seed=2) / 23}
+    weights = {
+        "spread": floats(4, 512),
+        "w": floats(512, 512, seed=1) / 23,
+        "narrow": floats(512, 4, seed=2) / 23,
+    }
     model = parse("(float[N, 4] x) => (float[N, 4] y) { y = Identity(x) }", **weights)
     del model.graph.node[:]
     model.graph.node.extend(nodes)

@@ -1,7 +1,6 @@
 """One device's queue: decides which rows run next. It has no clock, thread or tensor in it."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -61,7 +60,7 @@ class Lane(Generic[J]):
     used_seconds: float = 0.0
     # Per row, and per unit of length where lengths are padded.
     unit_seconds: float = 0.0
-    quickest_seconds: float = math.inf
+    one_row_seconds: float = 0.0
 
     def row_limit(self, length: int = 1) -> int:
         policy = self.model.policy
@@ -70,7 +69,7 @@ class Lane(Generic[J]):
         if not self.unit_seconds:
             return policy.first_rows
         # A model whose every run is slower than the slice must still get the chance to show that rows are cheap.
-        seconds = max(SLICE_SECONDS, 2.2 * self.quickest_seconds)
+        seconds = max(SLICE_SECONDS, 2.2 * self.one_row_seconds)
         return max(1, min(MAX_ROWS, int(seconds / (self.unit_seconds * length))))
 
     def ready_at(self) -> float:
@@ -163,8 +162,8 @@ class Scheduler(Generic[J]):
         if succeeded and batch.rows:
             measured = seconds / (batch.rows * batch.length)
             lane.unit_seconds = (lane.unit_seconds + measured) / 2 if lane.unit_seconds else measured
-            # Scaled down when many rows ran, so that a large first batch does not pass for the least cost.
-            lane.quickest_seconds = min(lane.quickest_seconds, seconds if batch.rows == 1 else seconds / 2.5)
+            if batch.rows == 1:
+                lane.one_row_seconds = min(lane.one_row_seconds or seconds, seconds)
 
     def clear(self, model: ModelQueue[J]) -> list[Work[J]]:
         """Takes out everything that a model has waiting."""
@@ -255,7 +254,7 @@ def _add_in_order(batch: Batch[J], limit: int) -> None:
 def _add_similar_lengths(batch: Batch[J]) -> None:
     """Adds the work nearest in length, while the padding costs less than a share of a run of its own."""
     lane, head = batch.lane, batch.pieces[0]
-    allowance = lane.quickest_seconds / lane.unit_seconds / 2 if lane.unit_seconds else head.length
+    allowance = lane.one_row_seconds / lane.unit_seconds / 2 if lane.one_row_seconds else head.length / 2
     candidates = [lane.waiting.popleft() for _ in range(min(len(lane.waiting), _LENGTH_CANDIDATES))]
     for work in sorted(candidates, key=lambda work: abs(work.length - head.length)):
         if work.dropped or work.company != head.company or len(batch.pieces) >= head.company:

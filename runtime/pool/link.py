@@ -53,6 +53,7 @@ class Link(asyncio.Protocol):
         self,
         device: str,
         address: str,
+        row_seconds: dict[int, float],
         ran: Callable[[str, Report], None],
         overran: Callable[[Ticket, errors.OpserveError], None],
         lost: Callable[["Link", list[Ticket], list[Ticket], bool], None],
@@ -63,7 +64,7 @@ class Link(asyncio.Protocol):
         self.tickets_by_model: Counter[int] = Counter()
         self.rows = self.size_bytes = 0
         self.expected_seconds = 0.0
-        self.row_seconds: dict[int, float] = {}
+        self.row_seconds = row_seconds
         self.row_limits: dict[int, int] = {}
         self._address, self._ran, self._overran, self._lost = address, ran, overran, lost
         self._loop = asyncio.get_running_loop()

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -47,18 +47,20 @@ class Pool:
         self.settings = settings
         self._ids = itertools.count(1)
         self._quarantine = Quarantine()
-        self._links = {
-            each.device: Link(each.device, each.address, ran, self._convict, self._recover)
-            for each in settings.endpoints
-        }
-        self._spares = {
-            each.device: Link(each.device, each.spare_address, ran, self._convict, self._recover)
-            for each in settings.endpoints
-        }
+        # Devices of one kind share what is known of costs, so that one slow run does not idle a device for good.
+        row_seconds: defaultdict[str, dict[int, float]] = defaultdict(dict)
+
+        def link(device: str, address: str) -> Link:
+            return Link(
+                device, address, row_seconds[device.partition(":")[0]], ran, self._convict, self._recover
+            )
+
+        self._links = {each.device: link(each.device, each.address) for each in settings.endpoints}
+        self._spares = {each.device: link(each.device, each.spare_address) for each in settings.endpoints}
         self.devices = tuple(self._links)
         self._all = [*self._links.values(), *self._spares.values()]
-        for link in self._links.values():
-            link.connect()
+        for each in self._links.values():
+            each.connect()
 
     def submit(
         self,

@@ -1,0 +1,149 @@
+"""The scheduler under seeded random traffic, on a fake clock."""
+
+import math
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from runtime.batching.scheduler import PATIENCE_SECONDS, SLICE_SECONDS, ModelQueue, Policy, Scheduler, Work
+
+
+def queue(**policy):
+    return ModelQueue(Policy(**{"merge": True, "split": True, **policy}))
+
+
+def drain(scheduler, seconds_of, now=0.0):
+    while batch := scheduler.next_batch(now):
+        scheduler.charge(batch, seconds_of(batch))
+        now += seconds_of(batch)
+        yield batch, now
+
+
+def random_policy(chance, fixed_rows):
+    return Policy(
+        merge=chance.random() < 0.8,
+        split=bool(fixed_rows) or chance.random() < 0.7,
+        max_rows=chance.choice([None, 1, 7, 32]),
+        fixed_rows=fixed_rows,
+        delay_seconds=chance.choice([0, 0, 0.02]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_row_runs_exactly_once_within_the_limits(seed):
+    chance, scheduler, now = random.Random(seed), Scheduler(), 0.0
+    queues = [ModelQueue(random_policy(chance, fixed)) for fixed in (None, None, 16)]
+    sent, lanes, ran = {}, {}, defaultdict(list)
+    poisoned, failed, cancelled = set(), set(), set()
+    for job in range(2000):
+        if job < 300:
+            model, kind = chance.choice(queues), chance.randrange(4)
+            padded = kind == 1 and not model.policy.fixed_rows
+            lanes[job] = model.lane(kind, chance.choice([1, math.inf]), divisible=kind > 0, padded=padded)
+            work = Work(
+                job,
+                chance.choice([1, 1, 1, 5, 40, 100]) if kind else 1,
+                now,
+                chance.randint(1, 60) if padded else 1,
+            )
+            sent[job] = work, work.rows
+            scheduler.add(lanes[job], work)
+            if chance.random() < 0.03:
+                poisoned.add(job)
+            if chance.random() < 0.05:
+                cancelled.add(victim := chance.randint(0, job))
+                sent[victim][0].dropped = True
+            if chance.random() < 0.05:
+                model.policy = random_policy(chance, model.policy.fixed_rows)
+            if chance.random() < 0.6:
+                continue
+        for _ in range(1 if job < 300 else 20):
+            if (batch := scheduler.next_batch(now)) is None:
+                now = max(now, scheduler.wake_at() or 0)
+                continue
+            policy, jobs = batch.lane.model.policy, [work.job for work in batch.pieces]
+            assert all(lanes[each] is batch.lane for each in jobs)
+            assert not any(work.dropped for work in batch.pieces)
+            assert batch.rows == sum(work.rows for work in batch.pieces)
+            assert batch.length == max(work.length for work in batch.pieces)
+            assert len(jobs) == 1 or (policy.merge and batch.lane.divisible)
+            if policy.split or len(jobs) > 1:
+                assert batch.rows <= min(policy.max_rows or math.inf, policy.fixed_rows or math.inf)
+            scheduler.charge(batch, 0.001 * batch.rows)
+            now += 0.001 * batch.rows
+            if poisoned.isdisjoint(jobs):
+                for work in batch.pieces:
+                    ran[work.job] += range(work.start, work.start + work.rows)
+            elif len(jobs) > 1:
+                scheduler.retry(batch, (len(jobs) + 1) // 2)
+            else:
+                failed.add(jobs[0])
+                sent[jobs[0]][0].dropped = True
+    assert not scheduler
+    assert poisoned - cancelled <= failed <= poisoned
+    for job, (_, rows) in sent.items():
+        assert len(set(ran[job])) == len(ran[job])
+        assert job in poisoned | cancelled or sorted(ran[job]) == list(range(rows))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_flooded_models_and_lanes_get_equal_time(seed):
+    chance, scheduler = random.Random(seed), Scheduler()
+    lanes = [model.lane(key, math.inf, True) for model in (queue(), queue()) for key in range(2)]
+    row_seconds = {lane: chance.choice([0.002, 0.01, 0.3]) for lane in lanes}
+    for lane in lanes:
+        for job in range(6000):
+            scheduler.add(lane, Work(job, 1, 0.0))
+    used = Counter()
+    for batch, now in drain(scheduler, lambda batch: batch.rows * row_seconds[batch.lane]):
+        used[batch.lane] += batch.rows * row_seconds[batch.lane]
+        if now > 40:
+            break
+    assert all(7 < used[lane] < 13 for lane in lanes)
+
+
+def test_a_newcomer_goes_next_however_long_the_flood_has_lasted():
+    scheduler, flooded = Scheduler(), queue(max_rows=1)
+    for job in range(1000):
+        scheduler.add(flooded.lane(job % 50, math.inf, True), Work(job, 1, 0.0))
+    batches = drain(scheduler, lambda _: 0.1)
+    for _ in range(500):
+        _, now = next(batches)
+    scheduler.add(queue().lane(0, math.inf, True), Work("new", 1, now))
+    assert next(batches)[0].pieces[0].job == "new"
+
+
+def test_urgent_work_goes_first_but_starves_nobody():
+    scheduler, model = Scheduler(), queue(max_rows=1)
+    scheduler.add(model.lane("default", math.inf, True), Work("patient", 1, 0.0))
+    for job in range(100):
+        scheduler.add(model.lane("urgent", 1, True), Work(job, 1, 0.0))
+    served = next(now for batch, now in drain(scheduler, lambda _: 0.1) if batch.pieces[0].job == "patient")
+    assert PATIENCE_SECONDS < served < PATIENCE_SECONDS + 0.5
+
+
+@pytest.mark.parametrize(("fixed_seconds", "row_seconds"), [(0.0, 0.001), (0.0, 0.01), (0.2, 0.0001)])
+def test_measured_cost_sets_the_batch_size(fixed_seconds, row_seconds):
+    scheduler = Scheduler()
+    scheduler.add(queue(first_rows=1).lane(0, math.inf, True), Work(0, 100_000, 0.0))
+    rows = [
+        batch.rows for batch, _ in drain(scheduler, lambda batch: fixed_seconds + batch.rows * row_seconds)
+    ][-2]
+    assert rows * row_seconds == pytest.approx(max(SLICE_SECONDS, fixed_seconds), rel=0.3)
+
+
+def test_a_delay_waits_only_while_the_batch_could_grow():
+    scheduler, lane = Scheduler(), queue(max_rows=2, delay_seconds=1.0).lane(0, math.inf, True)
+    scheduler.add(lane, Work(0, 1, 5.0))
+    assert scheduler.next_batch(5.5) is None and scheduler.wake_at() == 6.0
+    scheduler.add(lane, Work(1, 1, 5.5))
+    assert scheduler.next_batch(5.5).rows == 2
+
+
+def test_padding_joins_only_similar_lengths():
+    scheduler, lane = Scheduler(), queue().lane(0, math.inf, True, padded=True)
+    for length in (10, 500, 11, 505, 12):
+        scheduler.add(lane, Work(length, 1, 0.0, length))
+    first = scheduler.next_batch(0.0)
+    assert [work.job for work in first.pieces] == [10, 11, 12]
