@@ -100,7 +100,9 @@ class Binder:
         arrangement = [(places[name], shape) for name, shape in shapes.items()]
         hides = len(self.visible_outputs) < len(self.outputs)
         return Binding(
-            self.model.rows_in(inputs),
+            self.model.rows_in(
+                [Tensor(name, self.inputs[name].datatype, shape, b"") for name, shape in shapes.items()]
+            ),
             outputs or (self.visible_outputs if hides else ()),
             None
             if arrangement == [(place, each.shape) for place, each in enumerate(inputs)]
@@ -110,6 +112,9 @@ class Binder:
     def _model_shape(self, spec: TensorSpec, shape: Shape) -> Shape:
         if spec.shape == () and shape == (1,):
             return ()
+        # A config cannot say "one value a row", so Triton's clients send such an input as a column.
+        if self.model.batched and spec.shape == (-1,) and shape[1:] == (1,):
+            return shape[:1]
         plan, compared = self.model.rows, shape
         axis = plan.input_axes.get(spec.name, 0)
         if spec.shape and len(shape) == len(spec.shape) and axis is not None and axis < len(shape):
@@ -120,7 +125,8 @@ class Binder:
             if spec.accepts(compared) and not self._is_resizable and not self.model.pipeline:
                 why = f"; its batch size is fixed, and cannot be padded or split because {plan.reason}"
             raise InvalidError(
-                f"input '{spec.name}' has shape {list(shape)}, but the model takes {list(spec.shape or ())}{why}"
+                f"input '{spec.name}' has shape {list(shape)}, "
+                f"but the model takes {list(spec.shape or ())}{why}"
             )
         if spec.model_shape is None or spec.shape is None:
             return shape

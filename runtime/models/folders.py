@@ -1,41 +1,31 @@
 """Models served from PATHs or sent through Triton's load route: reloaded when they change, never stored."""
 
 import asyncio
+import contextlib
 import logging
+import os
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from runtime import errors, scratch
 from runtime.background import Background
 from runtime.ipc.frames import restore
 from runtime.ipc.sandbox import Sandbox
-from runtime.models.bundle import CONFIG, LABELS, Bundle, inside
+from runtime.models.bundle import CONFIG, Bundle
 from runtime.models.catalog import unknown
 from runtime.models.library import Library
-from runtime.models.loading import LOAD_SECONDS, Loader
+from runtime.models.loading import LOAD_SECONDS, Loader, Version
 from runtime.models.model import REFORMAT
-from runtime.models.registry import Registry
-from runtime.triton import config as triton
-from runtime.triton import repository, schema
+from runtime.models.registry import Entry, Registry
+from runtime.triton import repository
+from runtime.triton.repository import Contents, Stamp
+from runtime.triton.source import Source, receive
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(eq=False)
-class Source:
-    path: Path
-    # From a load request, in place of the folder's own.
-    config: Path | None = None
-    # The private folder of a load request's files and config.
-    sent: Path | None = None
-    external_data: set[Path] = field(default_factory=set)
-    loaded_stamp: repository.Stamp | None = None
-    previous_stamp: repository.Stamp | None = None
-    is_busy: bool = False
-
-    def stamp(self) -> repository.Stamp:
-        return repository.stamp(self.path, list(self.external_data))
+# By model name, every file or folder that lays claim to it.
+Found = dict[str, list[str]]
 
 
 class Folders:
@@ -51,7 +41,7 @@ class Folders:
         self._paths, self._registry, self._loader = paths, registry, loader
         self._library, self._sandbox, self._scratch = library, sandbox, work
         self._sources: dict[str, Source] = {}
-        self._shadowed: set[Path] = set()
+        self._passed_over: set[str] = set()
         self._background = Background()
 
     def __contains__(self, name: str) -> bool:
@@ -59,36 +49,33 @@ class Folders:
 
     def claim(self) -> None:
         """Takes the names of the models present at start, before the store can."""
-        found: dict[str, Path] = {}
+        taken: dict[str, str] = {}
         for path in self._paths:
-            if not path.exists():
+            if not os.path.exists(path):
                 raise errors.InvalidError(f"'{path}' does not exist")
-            for name, source in repository.find_models(path):
-                if not found.setdefault(name, source).samefile(source):
+            own = dict(repository.find_models(path))
+            for name in own.keys() & taken.keys():
+                if os.path.realpath(own[name]) != os.path.realpath(taken[name]):
                     raise errors.InvalidError(
-                        f"'{found[name]}' and '{source}' would both be served as '{name}'"
+                        f"'{taken[name]}' and '{own[name]}' would both be served as '{name}'"
                     )
-        self._discover(found)
+            taken |= own
+        self._discover(self._find())
 
     async def poll(self, at_start: bool = False) -> None:
         """Reloads what has changed and then stood still since the last poll."""
-        found, stamps = await asyncio.to_thread(self._scan, dict(self._sources))
-        self._discover(found)
+        self._discover(found := await asyncio.to_thread(self._find))
+        sources = dict(self._sources)
+        stamps = await asyncio.to_thread(lambda: [source.stamp() for source in sources.values()])
         tasks = []
-        for name, source in list(self._sources.items()):
-            stamp = stamps.get(source)
+        for (name, source), stamp in zip(sources.items(), stamps, strict=True):
             is_settled, source.previous_stamp = at_start or stamp == source.previous_stamp, stamp
+            is_gone = name not in found and source.path not in source.private
             is_stale = stamp != source.loaded_stamp or self._registry.needs_retry(name)
-            if stamp is None or source.is_busy or not (is_settled and is_stale):
-                continue
-            if stamp and (
-                name in self._registry.held_back or (not at_start and repository.is_being_written(stamp))
-            ):
-                continue
-            source.is_busy = True
-            tasks.append(
-                self._background.start(self._refresh(name, source, is_gone=not stamp and name not in found))
-            )
+            is_due = is_gone or (is_stale and name not in self._registry.held_back)
+            if is_due and is_settled and not source.is_busy:
+                source.is_busy = True
+                tasks.append(self._background.start(self._refresh(name, source, stamp, is_gone, at_start)))
         if at_start and tasks:
             await asyncio.wait(tasks)
 
@@ -96,165 +83,199 @@ class Folders:
         """Triton's load route: returns once the model serves, and raises why if it does not."""
         if files and config_json is None:
             raise errors.InvalidError("a load request with files also needs the 'config' parameter")
-        self._discover(found := (await asyncio.to_thread(self._scan, {}))[0])
-        if files and self._registry.origin(name) is None:
-            self._library.check_writable(name)
-        elif self._registry.origin(name) == "store":
-            raise errors.ConflictError(
-                f"model '{name}' was uploaded, and a stored version never changes; upload a new one"
-            )
-        before = self._sources.get(name)
-        if not files and name not in found and not before:
-            raise unknown(name)
-        source = Source(found[name] if name in found else before.path if before else Path())
-        if config_json is not None:
-            source.sent = self._scratch.new_folder()
-        elif name not in found and before:
-            source = before
-        try:
-            if source is not before and source.sent and config_json is not None:
-                await asyncio.to_thread(_receive, source, config_json, files)
-            self._registry.held_back.discard(name)
-            failure = await self._reload(name, source)
-        except errors.OpserveError as error:
-            failure = error
-        kept, dropped = (before, source) if failure else (source, before)
-        if kept:
-            self._sources[name] = kept
-        else:
-            for entry in self._registry.versions(name).values():
-                await self._registry.unload(entry, forget=True)
-        # A config sent alone still reads the files of the request before it.
-        if dropped and dropped.sent and not (kept and (kept is dropped or kept.path == dropped.sent)):
-            await scratch.remove(dropped.sent)
-        if failure:
-            raise errors.InvalidError(f"failed to load '{name}': {failure}")
+        self._discover(found := await asyncio.to_thread(self._find))
+        await self._load(name, config_json, files, found, set())
 
     async def stop(self) -> None:
         await self._background.stop()
 
-    def _scan(self, sources: dict[str, Source]) -> tuple[dict[str, Path], dict[Source, repository.Stamp]]:
-        found: dict[str, Path] = {}
+    def _find(self) -> Found:
+        found: Found = {}
         for path in self._paths:
-            for name, source in repository.find_models(path):
-                found.setdefault(name, source)
-        return found, {source: source.stamp() for source in sources.values()}
+            for name, place in repository.find_models(path):
+                found.setdefault(name, []).append(place)
+        return found
 
-    def _discover(self, found: dict[str, Path]) -> None:
-        for name, path in found.items():
-            if name in self._sources or path in self._shadowed:
+    def _discover(self, found: Found) -> None:
+        for name, places in found.items():
+            source = self._sources.get(name)
+            if source is None and name.isprintable() and name != REFORMAT.name:
+                if not (self._registry.origin(name) or self._registry.lock(name).locked()):
+                    source = self._sources[name] = Source(Path(places[0]))
+                    self._registry.announce(name, 1, "path")
+            elif source and source.private:
                 continue
-            if self._registry.origin(name) or name == REFORMAT.name or not name.isprintable():
-                log.warning("not serving %r: its name is taken or cannot be printed", str(path))
-                self._shadowed.add(path)
-            else:
-                self._sources[name] = Source(path)
-                self._registry.announce(name, 1, "path")
+            elif source and str(source.path) not in places:  # A file has become a folder, say.
+                source = self._sources[name] = Source(Path(places[0]))
+            for place in places:
+                if place not in self._passed_over and not (source and str(source.path) == place):
+                    log.warning("not serving %r: its name is taken or cannot be printed", place)
+                    self._passed_over.add(place)
 
-    async def _refresh(self, name: str, source: Source, is_gone: bool) -> None:
+    async def _refresh(self, name: str, source: Source, stamp: Stamp, is_gone: bool, at_start: bool) -> None:
         try:
-            if not is_gone:
-                await self._reload(name, source)
-                return
             async with self._registry.lock(name):
-                del self._sources[name]
-                self._registry.held_back.discard(name)
-                for entry in self._registry.versions(name).values():
-                    await self._registry.unload(entry, forget=True)
+                if self._sources.get(name) is not source:
+                    return
+                if is_gone:
+                    # A volume that has dropped out for a moment takes no model with it.
+                    if await asyncio.to_thread(os.access, source.path.parent, os.R_OK):
+                        await self._forget(name)
+                elif name not in self._registry.held_back and (
+                    at_start or not await asyncio.to_thread(repository.is_being_written, stamp)
+                ):
+                    await self._reload(name, source, stamp)
         finally:
             source.is_busy = False
 
-    async def _reload(self, name: str, source: Source) -> errors.OpserveError | None:
-        """Returns the first failure. What was serving stays unless every wanted version has loaded."""
-        registry, failures = self._registry, []
-        async with registry.lock(name):
-            source.loaded_stamp = await asyncio.to_thread(source.stamp)
+    async def _forget(self, name: str) -> None:
+        source = self._sources.pop(name, None)
+        self._registry.held_back.discard(name)
+        # Oldest first, so that callers of the newest never fall back to an older one on the way.
+        for _, entry in sorted(self._registry.versions(name).items()):
+            await self._registry.unload(entry, forget=True)
+        for folder in source.private if source else ():
+            await scratch.remove(folder)
+
+    async def _load(
+        self, name: str, config_json: str | None, files: Mapping[str, bytes], found: Found, seen: set[str]
+    ) -> None:
+        sent = None if config_json is None else self._scratch.new_folder()
+        unused = {sent} if sent else set()
+        try:
+            if sent and config_json is not None:
+                await asyncio.to_thread(receive, sent, config_json, files)
+            await self._load_steps(self._requested(name, sent, files, found), found, seen | {name})
+            async with self._registry.lock(name):
+                before, source = self._sources.get(name), self._requested(name, sent, files, found)
+                earlier = {number: each.failure for number, each in self._registry.versions(name).items()}
+                stamp = await asyncio.to_thread(source.stamp)
+                failure = await self._reload(name, source, stamp, all_or_none=bool(sent))
+                if not (failure and source.private):
+                    self._registry.held_back.discard(name)
+                    self._sources[name] = source
+                    unused = {*(before.private if before else ())} - {*source.private}
+                else:
+                    await self._restore(name, earlier)
+        finally:
+            for folder in unused:
+                await scratch.remove(folder)
+        if failure:
+            kind = errors.InvalidError if isinstance(failure, errors.NotFoundError) else type(failure)
+            raise errors.unpack((kind.__name__, f"failed to load '{name}': {failure}"))
+
+    async def _restore(self, name: str, failures: dict[int, errors.OpserveError | None]) -> None:
+        """What a request brought has failed, which is no fault of the model that was there."""
+        for number, failure in failures.items():
+            entry = self._registry.announce(name, number, "path")
+            entry.is_loading, entry.failure = False, failure
+        for number, entry in self._registry.versions(name).items():
+            if number not in failures:
+                await self._registry.unload(entry, forget=True)
+
+    def _requested(self, name: str, sent: Path | None, files: Mapping[str, bytes], found: Found) -> Source:
+        """The files that a load request brings, or else the folder's, or else those sent before."""
+        if self._registry.origin(name) == "store":
+            raise errors.ConflictError(
+                f"model '{name}' was uploaded, and a stored version never changes; upload a new one"
+            )
+        before = self._sources.get(name)
+        private = (sent,) if sent else ()
+        if sent and files:
+            if self._registry.origin(name) is None:
+                self._library.check_writable(name)
+            return Source(sent, private)
+        if before is None:
+            raise unknown(name)
+        if name in found and (sent or before.private):
+            return Source(Path(found[name][0]), private)
+        if sent and before.path in before.private:
+            return Source(before.path, (sent, before.path))
+        return Source(before.path, private) if sent else before
+
+    async def _load_steps(self, source: Source, found: Found, seen: set[str]) -> None:
+        """As in Triton, loading an ensemble loads the models that it needs."""
+        steps: list[str] = []
+        with contextlib.suppress(errors.OpserveError):  # The load itself reports it.
+            steps = (await asyncio.to_thread(source.read)).steps
+        for step in steps:
+            if step not in seen and not any(each.loaded for each in self._registry.versions(step).values()):
+                seen.add(step)
+                if step in self._sources:
+                    await self._load(step, None, {}, found, seen)
+                else:
+                    await self._library.reload(step)
+
+    async def _reload(
+        self, name: str, source: Source, stamp: Stamp, all_or_none: bool = False
+    ) -> errors.OpserveError | None:
+        """Returns the first failure. No version goes out of service unless every wanted one has loaded."""
+        registry, began_ns = self._registry, time.time_ns()
+        source.loaded_stamp = stamp
+        try:
+            contents = await asyncio.to_thread(source.read)
+            await asyncio.to_thread(source.watch, contents.files, began_ns)
+            _check_not_emptied(source, contents, registry.versions(name))
+        except errors.OpserveError as error:
+            newest = max(registry.versions(name), default=1)
+            return registry.fail(registry.announce(name, newest, "path"), error)
+        entries = [registry.announce(name, number, "path") for number in sorted(contents.versions)[::-1]]
+        unwanted = [entry for _, entry in sorted(registry.versions(name).items()) if entry not in entries]
+        for entry in unwanted:
+            if not entry.loaded:
+                await registry.unload(entry, forget=True)
+        failures, waiting = [], []
+        for entry in entries:
             try:
-                extras, versions = await asyncio.to_thread(_read, source)
-            except errors.OpserveError as error:
-                return registry.fail(
-                    registry.announce(name, max(registry.versions(name), default=1), "path"), error
-                )
-            for number in versions:
-                registry.announce(name, number, "path")
-            for number, entry in registry.versions(name).items():
-                if number not in versions and not entry.loaded:
-                    await registry.unload(entry, forget=True)
-            for number in sorted(versions, reverse=True):
-                try:
-                    await self._load_version(
-                        name, number, source, versions[number], extras, number == max(versions)
-                    )
-                except Exception as error:
-                    failures.append(registry.fail(registry.announce(name, number, "path"), error))
-            for number, entry in registry.versions(name).items():
-                if number not in versions and not failures:
-                    await registry.unload(entry, forget=True)
+                version = await self._prepare(entry, source, contents, began_ns)
+            except Exception as error:
+                failures.append(registry.fail(entry, error))
+            else:
+                if version and not all_or_none:
+                    await registry.publish(version, "path")
+                elif version:
+                    waiting.append(version)
+        for version in waiting:
+            await (self._loader.discard(version) if failures else registry.publish(version, "path"))
+        for entry in entries:
+            if entry.is_loading:  # It is unchanged, or was given up along with another.
+                entry.is_loading, entry.failure = False, None if entry.loaded else failures[0]
+        for entry in () if failures else unwanted:
+            await registry.unload(entry, forget=True)
         return failures[0] if failures else None
 
-    async def _load_version(
-        self,
-        name: str,
-        number: int,
-        source: Source,
-        file: Path | None,
-        extras: dict[str, Path],
-        is_newest: bool,
-    ) -> None:
+    async def _prepare(
+        self, entry: Entry, source: Source, contents: Contents, began_ns: int
+    ) -> Version | None:
+        """The version, open but not published; None if it is the very one that serves."""
         folder, version = self._scratch.new_folder(), None
+        file = contents.versions[entry.number]
         try:
             answer = await self._sandbox.call(
-                "runtime.models.intake:collect", file, extras, folder / "files", seconds=LOAD_SECONDS
+                "runtime.models.intake:collect", file, contents.extras, folder / "files", seconds=LOAD_SECONDS
             )
             bundle, external_data = restore(answer, tuple[Bundle, list[Path]])
-            source.external_data.update(external_data)
-            stamp = await asyncio.to_thread(source.stamp)
-            if not stamp >= (source.loaded_stamp or frozenset()):
-                raise errors.UnavailableError("its files changed while they were being read")
-            if repository.is_being_written(stamp - (source.loaded_stamp or frozenset())):
-                raise errors.UnavailableError("its files are still being written")
-            entry = self._registry.announce(name, number, "path")
-            if (
-                entry.loaded
-                and entry.loaded.bundle.digest == bundle.digest
-                and not entry.loaded.base.pipeline
-            ):
-                entry.is_loading, entry.failure = False, None
-                return
-            settings = await self._library.path_settings(name, number, bundle.digest)
-            version = await self._loader.prepare(name, number, folder, bundle, settings)
-            await self._loader.host(version, eager=is_newest)
-            await self._registry.publish(version, "path")
-        finally:
-            if version is None:
+            await asyncio.to_thread(source.watch, [*contents.files, *external_data], began_ns)
+            if file and entry.loaded and entry.loaded.bundle.digest == bundle.digest:
                 await scratch.remove(folder)
-            elif version.base.key not in self._registry.by_key:
-                await self._loader.discard(version)
+                return None
+            settings = await self._library.path_settings(entry.name, entry.number, bundle.digest)
+            version = await self._loader.prepare(entry.name, entry.number, folder, bundle, settings)
+            # The successor of a model in service is opened and warmed first, even if another must make way.
+            is_newest = entry.number == max(contents.versions)
+            is_swap = any(each.loaded for each in self._registry.versions(entry.name).values())
+            await self._loader.host(version, eager=is_newest, make_room=is_newest and is_swap)
+        except BaseException:
+            await (self._loader.discard(version) if version else scratch.remove(folder))
+            raise
+        return version
 
 
-def _read(source: Source) -> tuple[dict[str, Path], dict[int, Path | None]]:
-    """The files that go with the model, by name, and the model file of each version."""
-    path = source.config or source.path / CONFIG
-    if not path.is_file():
-        labels = source.path / LABELS
-        return {LABELS: labels} if labels.is_file() else {}, repository.find_versions(source.path, None)
-    config = schema.read(path)
-    schema.check(config)
-    extras = {
-        name: inside(source.path, name, "the config's file") for name in triton.referenced_files(config)
-    }
-    return extras | {CONFIG: path}, repository.find_versions(source.path, config)
-
-
-def _receive(source: Source, config_json: str, files: Mapping[str, bytes]) -> None:
-    assert source.sent is not None
-    for name, content in files.items():
-        target = inside(source.sent, name, "the file")
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(content)
-        except (NotADirectoryError, IsADirectoryError, FileExistsError):
-            raise errors.InvalidError(f"'{name}' is used for both a file and a folder") from None
-    source.path = source.sent if files else source.path
-    source.config = source.sent / ".config"
-    schema.write(schema.from_json(config_json), source.config)
+def _check_not_emptied(source: Source, contents: Contents, entries: dict[int, Entry]) -> None:
+    """An empty config is valid, but in place of a full one it is a copy that has only just begun."""
+    if contents.config is None or contents.config.ListFields() or source.private:
+        return
+    if any(
+        each.loaded and each.loaded.config and each.loaded.config.ListFields() for each in entries.values()
+    ):
+        raise errors.InvalidError(f"{CONFIG} has become empty; remove it to serve the model without one")

@@ -115,11 +115,15 @@ class Loader:
         else:
             await self._inspect(version)
         await asyncio.to_thread(self._configure, version)
-        if config is not None and (sample := triton.warm_up(config, bundle.root)):
+        # The last one tried is the one that devices repeat.
+        for sample in reversed(config.model_warmup) if config is not None else ():
             try:
-                await self.try_example(version, sample)
+                request = await asyncio.to_thread(triton.warm_up, sample, version.base.batched, bundle.root)
+                await self.try_example(version, request)
             except errors.InvalidError as error:
-                log.warning("model '%s': the warm-up of its config failed: %s", name, error)
+                raise errors.InvalidError(
+                    f"the config's model_warmup '{sample.name}' failed: {error}"
+                ) from None
         await self.fit(version, settings)
         return version
 
@@ -137,7 +141,7 @@ class Loader:
                 version.settings = Settings(example=settings.example).over(fitting)
 
     async def try_example(self, version: Version, example: Sequence[Tensor]) -> None:
-        """Runs a request in a sandbox. If the model takes it, it becomes the warm-up and may confirm merging."""
+        """Runs a request in a sandbox. One that works becomes the warm-up, and may confirm merging."""
         model = version.model
         inputs = as_the_model_takes(model, example)
         if model.pipeline:
@@ -152,7 +156,7 @@ class Loader:
         _accept(version, restore(answer, Trial))
 
     async def host(self, version: Version, eager: bool = False, make_room: bool = False) -> None:
-        """Tells the workers of the version or its new settings. With `eager` they open it, if there is room."""
+        """Tells the workers of the version or its settings. With `eager` they open it, if there is room."""
         model = version.model
         if model.pipeline:
             return
@@ -211,9 +215,8 @@ class Loader:
 
     def _configure(self, version: Version) -> None:
         model, root = version.base, version.bundle.root
-        tensors = [*(spec for spec in model.inputs if not spec.optional), *model.outputs]
         model = msgspec.structs.replace(
-            model, batched=all(spec.shape and spec.shape[0] == -1 for spec in tensors)
+            model, batched=triton.lead_with_batch([*model.inputs, *model.outputs])
         )
         if (root / LABELS).is_file():
             labels = triton.read_labels(root / LABELS)

@@ -1,4 +1,4 @@
-"""Every known version and its state. Publishes to the HTTP processes, and retires without failing a request."""
+"""Every known version and its state. Publishes to the HTTP processes; retires without failing a request."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,8 @@ class Entry:
     loaded: Version | None = None
     is_loading: bool = False
     failure: errors.OpserveError | None = None
-    failed_in_generation: int = -1
+    # The registry's generation when the last load began.
+    tried_in_generation: int = -1
 
     @property
     def state(self) -> str:
@@ -86,15 +87,21 @@ class Registry:
 
     def announce(self, name: str, number: int, origin: Origin) -> Entry:
         entry = self.entries.setdefault(name, {}).setdefault(number, Entry(name, number, origin))
-        entry.is_loading = True
+        if not entry.is_loading:
+            entry.is_loading, entry.tried_in_generation = True, self.generation
         return entry
 
     def fail(self, entry: Entry, error: Exception) -> errors.OpserveError:
         failure = errors.as_failure(error).with_traceback(None)
         if str(failure) != str(entry.failure):
             kept = "; the loaded one goes on serving" if entry.loaded else ""
-            log.error("model '%s' version %d failed to load: %s%s", entry.name, entry.number, failure, kept)
-        entry.is_loading, entry.failure, entry.failed_in_generation = False, failure, self.generation
+            if isinstance(failure, errors.NotFoundError):
+                log.warning("model '%s' waits for one of its steps: %s%s", entry.name, failure, kept)
+            else:
+                log.error(
+                    "model '%s' version %d failed to load: %s%s", entry.name, entry.number, failure, kept
+                )
+        entry.is_loading, entry.failure = False, failure
         return failure
 
     def needs_retry(self, name: str) -> bool:
@@ -103,13 +110,13 @@ class Registry:
             isinstance(entry.failure, errors.UnavailableError | errors.StorageFullError)
             or (
                 isinstance(entry.failure, errors.NotFoundError)
-                and entry.failed_in_generation < self.generation
+                and entry.tried_in_generation < self.generation
             )
             for entry in self.entries.get(name, {}).values()
         )
 
     async def publish(self, version: Version, origin: Origin) -> None:
-        """Returns once every HTTP process serves the version. One that it replaces drains in the background."""
+        """Returns once every HTTP process serves the version. One that it replaces drains afterwards."""
         base = version.base
         entry = self.announce(base.name, base.version, origin)
         replaced = entry.loaded

@@ -2,18 +2,28 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from runtime.errors import InvalidError
 from runtime.graphs.state import zeros
 from runtime.models.bundle import inside
 from runtime.models.model import Batching, Control, Model, Pipeline, State, StateLink, Step
-from runtime.tensors import DTYPES, FLOATS, Shape, StoredTensor, Tensor, TensorSpec, from_binary, shapes_agree
+from runtime.tensors import (
+    DTYPES,
+    FLOATS,
+    MAX_RANK,
+    Shape,
+    StoredTensor,
+    Tensor,
+    TensorSpec,
+    from_binary,
+    shapes_agree,
+)
 from runtime.triton.schema import Config, new_config_class
 
 log = logging.getLogger(__name__)
@@ -50,51 +60,56 @@ def referenced_files(config: Config) -> set[str]:
     }
 
 
+def lead_with_batch(specs: Iterable[TensorSpec]) -> bool:
+    return all(spec.shape and spec.shape[0] == -1 for spec in specs if not (spec.optional or spec.hidden))
+
+
 def apply(config: Config, model: Model, folder: Path, devices: Sequence[str]) -> Model:
-    batch: Shape = (-1,) if config.max_batch_size > 0 else ()
-    inputs, outputs = {spec.name: spec for spec in model.inputs}, {spec.name: spec for spec in model.outputs}
-    if config.output:
-        outputs = {name: msgspec.structs.replace(spec, hidden=True) for name, spec in outputs.items()}
-    for each in config.input:
-        spec = _declared(each, "input", inputs, batch)
-        inputs[each.name] = msgspec.structs.replace(spec, layout=_LAYOUTS.get(each.format))
+    batch: Shape = (-1,) if config.max_batch_size > 0 or _implies_batch(config, model) else ()
+    inputs = {
+        each.name: replace(_declared(each, "input", model.inputs, batch), layout=_LAYOUTS.get(each.format))
+        for each in config.input
+    }
+    outputs = {each.name: _declared(each, "output", model.outputs, batch) for each in config.output}
     for each in config.output:
-        spec = _declared(each, "output", outputs, batch)
-        labels = read_labels(_file(folder, each.label_filename)) if each.label_filename else spec.labels
-        outputs[each.name] = msgspec.structs.replace(spec, labels=labels, hidden=False)
+        if each.label_filename:
+            labels = read_labels(_file(folder, each.label_filename))
+            outputs[each.name] = replace(outputs[each.name], labels=labels)
+    for spec in model.inputs:
+        inputs.setdefault(spec.name, replace(spec, hidden=spec.optional and bool(config.input)))
+    for spec in model.outputs:
+        outputs.setdefault(spec.name, replace(spec, hidden=bool(config.output)))
     state = _state(config, batch, folder) if config.HasField("sequence_batching") else None
     for name in state.provided_inputs if state else ():
         if name not in inputs:
             raise InvalidError(
                 f"the config's sequence_batching names '{name}', which the model does not take"
             )
-        inputs[name] = msgspec.structs.replace(inputs[name], hidden=True)
+        inputs[name] = replace(inputs[name], hidden=True)
     delay_ms = min(60_000, config.dynamic_batching.max_queue_delay_microseconds / 1000)
-    return msgspec.structs.replace(
+    return replace(
         model,
         inputs=tuple(inputs.values()),
         outputs=tuple(outputs.values()),
-        batching=Batching(min(config.max_batch_size, 1 << 20) if batch else None, delay_ms),
-        batched=bool(batch) or (model.batched and not config.input),
+        batching=Batching(min(max(0, config.max_batch_size), 1 << 20) or None, delay_ms),
+        batched=bool(batch) and lead_with_batch([*inputs.values(), *outputs.values()]),
         is_configured=bool(config.input),
         devices=_devices(config, model, devices),
         state=state,
     )
 
 
-def warm_up(config: Config, folder: Path) -> list[Tensor] | None:
-    """The first warm-up sample, as a request."""
-    if not config.model_warmup:
-        return None
-    sample = config.model_warmup[0]
-    rows = max(1, sample.batch_size) if config.max_batch_size > 0 else None
+def warm_up(sample: Any, batched: bool, folder: Path) -> list[Tensor]:
+    """One of a config's `model_warmup` samples, as a request."""
+    batch: Shape = (min(max(1, sample.batch_size), _REPORTED_BATCH_SIZE),) if batched else ()
     tensors = []
     for name, each in sample.inputs.items():
         file = _file(folder, f"warmup/{each.input_data_file}") if each.input_data_file else None
         row = _filled(name, each, file).array()
-        if each.random_data and _datatype(each) in FLOATS:
-            row = np.random.default_rng(0).random(row.shape).astype(row.dtype)
-        tensors.append(Tensor.of(name, np.stack([row] * min(rows, 256)) if rows else row))
+        _check_size(name, shape := (*batch, *row.shape))
+        is_random = each.random_data and _datatype(each) in FLOATS
+        values = np.random.default_rng(0).random(shape, np.float32) if is_random else row
+        tensors.append(Tensor.of(name, np.broadcast_to(values, shape).astype(row.dtype, order="C")))
     return tensors
 
 
@@ -114,13 +129,15 @@ def describe(model: Model, given: Config | None) -> Config:
     config.platform, config.backend = (
         ("ensemble", "") if model.pipeline else ("onnxruntime_onnx", "onnxruntime")
     )
-    if model.batched:
-        config.max_batch_size = model.batching.max_batch_size or _REPORTED_BATCH_SIZE
+    config.max_batch_size = (model.batching.max_batch_size or _REPORTED_BATCH_SIZE) if model.batched else 0
+    if not model.pipeline:
+        config.default_model_filename = config.default_model_filename or "model.onnx"
     for listed, specs in ((config.input, model.inputs), (config.output, model.outputs)):
-        named = {each.name for each in listed}
+        named = {each.name: each for each in listed}
         for spec in specs:
-            if spec.name not in named and not spec.hidden:
-                _describe_tensor(listed.add(name=spec.name), spec, model.batched)
+            if spec.name in named or not spec.hidden:
+                entry = named[spec.name] if spec.name in named else listed.add(name=spec.name)
+                _describe_tensor(entry, spec, model.batched)
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
         if given is None:
@@ -136,7 +153,9 @@ def describe(model: Model, given: Config | None) -> Config:
             )
     elif model.state:
         config.sequence_batching.max_sequence_idle_microseconds = int(model.state.idle_seconds * 1e6)
-    elif model.batched and (model.merging()[0] or config.HasField("dynamic_batching")):
+    elif config.HasField("dynamic_batching") or (
+        model.batched and model.merging()[0] and not config.HasField("sequence_batching")
+    ):
         config.dynamic_batching.max_queue_delay_microseconds = int(model.batching.max_queue_delay_ms * 1000)
     return config
 
@@ -145,8 +164,9 @@ def _describe_tensor(entry: Any, spec: TensorSpec, batched: bool) -> None:
     entry.data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
     dims = (-1,) if spec.shape is None else spec.shape[batched:]
     entry.dims[:] = dims or [1]
-    if not dims:
+    if spec.model_shape is not None or not dims:
         entry.reshape.SetInParent()
+        entry.reshape.shape[:] = (spec.model_shape or ())[batched:]
     if spec.optional and hasattr(entry, "optional"):
         entry.optional = True
 
@@ -156,12 +176,22 @@ def _datatype(entry: Any) -> str:
     return str(value.name if value else "INVALID").removeprefix("TYPE_").replace("STRING", "BYTES")
 
 
-def _declared(entry: Any, role: str, specs: dict[str, TensorSpec], batch: Shape) -> TensorSpec:
-    spec = specs.get(entry.name)
+def _implies_batch(config: Config, model: Model) -> bool:
+    """Triton completes a config that leaves out its inputs or outputs, and then gives it a batch axis."""
+    if not model.batched or (config.input and config.output):
+        return False
+    ranks = {spec.name: len(spec.shape or ()) for spec in (*model.inputs, *model.outputs)}
+    return all(
+        len(each.reshape.shape if each.HasField("reshape") else each.dims) != ranks.get(each.name)
+        for each in (*config.input, *config.output)
+    )
+
+
+def _declared(entry: Any, role: str, specs: Sequence[TensorSpec], batch: Shape) -> TensorSpec:
+    spec = next((each for each in specs if each.name == entry.name), None)
     if spec is None:
-        raise InvalidError(
-            f"the config's {role} '{entry.name}' is not one of the model's: {', '.join(specs)}"
-        )
+        names = ", ".join(each.name for each in specs[:32])
+        raise InvalidError(f"the config's {role} '{entry.name}' is not one of the model's: {names}")
     if entry.data_type and _datatype(entry) != spec.datatype:
         raise InvalidError(
             f"the config's {role} '{entry.name}' is {_datatype(entry)}, but the model's is {spec.datatype}"
@@ -175,12 +205,13 @@ def _declared(entry: Any, role: str, specs: dict[str, TensorSpec], batch: Shape)
         abs(math.prod(model_shape)),
     ):
         raise InvalidError(f"the config's {role} '{entry.name}' has dims and a reshape of different sizes")
-    if min(shape) < -1 or not shapes_agree(shape if model_shape is None else model_shape, spec.shape):
+    seen = shape if model_shape is None else model_shape
+    if min((*shape, *seen)) < -1 or not shapes_agree(seen, spec.shape):
         raise InvalidError(
-            f"the config gives {role} '{entry.name}' the shape {list(shape if model_shape is None else model_shape)} "
+            f"the config gives {role} '{entry.name}' the shape {list(seen)} "
             f"(max_batch_size above 0 adds the first size), but the model's is {list(spec.shape or ())}"
         )
-    return msgspec.structs.replace(spec, shape=shape, model_shape=model_shape)
+    return replace(spec, shape=shape, model_shape=model_shape)
 
 
 def _file(folder: Path, name: str) -> Path:
@@ -190,10 +221,16 @@ def _file(folder: Path, name: str) -> Path:
     return path
 
 
+def _check_size(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_RANK or math.prod(size or 1 for size in shape) > _MAX_FILLED_ELEMENTS:
+        raise InvalidError(f"the config's data for '{name}' would have the shape {list(shape)}: too large")
+
+
 def _filled(name: str, entry: Any, file: Path | None, batch: Shape = ()) -> StoredTensor:
     datatype, shape = _datatype(entry), tuple(abs(size) for size in (*batch, *entry.dims))
-    if datatype not in DTYPES or math.prod(shape) > _MAX_FILLED_ELEMENTS:
-        raise InvalidError(f"the config's data for '{name}' needs a data_type, and dims of a sane size")
+    if datatype not in DTYPES:
+        raise InvalidError(f"the config's data for '{name}' needs a data_type")
+    _check_size(name, shape)
     if file:
         return StoredTensor.copy(from_binary(name, datatype, shape, file.read_bytes()))
     return zeros(TensorSpec(name, datatype, shape))
@@ -212,6 +249,8 @@ def _state(config: Config, batch: Shape, folder: Path) -> State:
         )
     for each in sequences.control_input:
         for control in each.control:
+            if not 0 <= control.kind < len(_CONTROLS):
+                raise InvalidError(f"the config's control_input '{each.name}' has an unknown kind")
             values = [*control.int32_false_true, *control.fp32_false_true, *control.bool_false_true, 0, 1]
             controls.append(Control(each.name, _CONTROLS[control.kind], (float(values[0]), float(values[1]))))
     idle_seconds = (sequences.max_sequence_idle_microseconds or 1_000_000) / 1e6

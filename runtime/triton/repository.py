@@ -1,85 +1,121 @@
-"""Finds the models under a PATH: a file, a folder of files, or a Triton repository. Only ever reads."""
+"""Finds the models under a PATH: a file, a folder of files, or a Triton repository. Only ever reads.
+
+A served folder is looked through every second, so this module keeps to `os`: pathlib costs several times as
+much, and raises for a folder that it may not enter, such as a volume's lost+found.
+"""
 
 import fcntl
 import os
 import re
 import signal
-import stat
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
+from typing import NamedTuple
 
 from runtime.errors import InvalidError
-from runtime.models.bundle import CONFIG, inside
-from runtime.triton.schema import Config
+from runtime.models.bundle import CONFIG, LABELS, inside
+from runtime.triton import config as triton
+from runtime.triton import schema
 
 _SUFFIXES = (".onnx", ".ort")
+_USUAL_NAME = "model.onnx"
+_VERSION = re.compile("[1-9][0-9]{0,17}")
+
+
+class FileStamp(NamedTuple):
+    """A version folder has its path alone."""
+
+    path: str
+    inode: int = 0
+    size: int = 0
+    modified_ns: int = 0
+    # Unlike the time of modification, no copying tool can preserve this one.
+    changed_ns: int = 0
+
 
 # Differs whenever a model's files do.
-Stamp = frozenset[tuple[str, int, int, int]]
+Stamp = frozenset[FileStamp]
 
 
-def find_models(path: Path) -> Iterator[tuple[str, Path]]:
+@dataclass(frozen=True)
+class Contents:
+    """What is to be served of one model."""
+
+    # The model file of each version that the policy selects; an ensemble's versions have none.
+    versions: dict[int, Path | None]
+    # The files that go with every version, by their names in its bundle.
+    extras: dict[str, Path]
+    config: schema.Config | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [*filter(None, self.versions.values()), *self.extras.values()]
+
+    @property
+    def steps(self) -> list[str]:
+        return [each.model_name for each in self.config.ensemble_scheduling.step] if self.config else []
+
+
+def find_models(path: Path) -> Iterator[tuple[str, str]]:
     """Each model's name, with its file or its folder."""
-    if path.is_file():
-        yield path.stem, path
-    elif (path / CONFIG).is_file() or any(_model_file(each, "") for each in _version_folders(path).values()):
-        yield path.resolve().name, path
+    if os.path.isfile(path):
+        yield path.stem, str(path)
+    elif os.path.isfile(path / CONFIG) or any(map(_model_file, _version_folders(path).values())):
+        yield os.path.basename(os.path.abspath(path)), str(path)
     else:
         for entry in _entries(path):
-            if entry.is_dir():
-                if (entry / CONFIG).is_file() or _version_folders(entry) or _model_file(entry, ""):
-                    yield entry.name, entry
-            elif entry.suffix.lower() in _SUFFIXES:
-                yield entry.stem, entry
+            if os.path.isdir(entry):
+                if any(_marks_a_model(each.name) for each in _entries(entry)):
+                    yield entry.name, entry.path
+            elif _is_model_name(entry.name):
+                yield os.path.splitext(entry.name)[0], entry.path
 
 
-def find_versions(source: Path, config: Config | None) -> dict[int, Path | None]:
-    """The model file of each version that the policy selects; an ensemble's versions have none."""
-    if not source.is_dir():
-        return {1: source}
+def read(source: Path, other_config: Path | None = None) -> Contents:
+    if not os.path.isdir(source):
+        return Contents({1: source}, {CONFIG: other_config} if other_config else {})
     folders = _version_folders(source) or {1: source}
-    policy = config.version_policy if config is not None else None
-    if policy is not None and policy.HasField("specific"):
-        folders = {number: folders[number] for number in policy.specific.versions if number in folders}
-    elif policy is not None and not policy.HasField("all"):
-        folders = {
-            number: folders[number] for number in sorted(folders)[-(policy.latest.num_versions or 1) :]
-        }
-    if not folders:
-        raise InvalidError("the config's version_policy selects no version that exists")
-    if config is not None and config.ensemble_scheduling.step:
-        return dict.fromkeys(folders)
-    filename = config.default_model_filename if config is not None else ""
-    return {
-        number: _model_file(folder, filename) or folder / (filename or "model.onnx")
-        for number, folder in folders.items()
+    path = other_config or source / CONFIG
+    if not os.path.exists(path):
+        extras = {LABELS: source / LABELS} if os.path.isfile(source / LABELS) else {}
+        return Contents({number: _served_file(folders[number], "") for number in folders}, extras)
+    config = schema.read(path)
+    schema.check(config)
+    extras = {name: inside(source, name, "the config's file") for name in triton.referenced_files(config)}
+    is_ensemble = bool(config.ensemble_scheduling.step)
+    versions = {
+        number: None if is_ensemble else _served_file(folders[number], config.default_model_filename)
+        for number in _selected(sorted(folders), config.version_policy)
     }
+    return Contents(versions, extras | {CONFIG: path}, config)
 
 
-def stamp(source: Path, extra_files: Iterable[Path] = ()) -> Stamp:
-    files = [str(source), *map(str, extra_files)]
-    files += [
-        f"{folder}/{name}"
-        for folder, _, names in os.walk(source, followlinks=True)
-        for name in names
-        if name[0] != "."
-    ]
-    found = set()
+def stamp(source: Path, known_files: Iterable[Path] = ()) -> Stamp:
+    """Of what `read` looks at and of `known_files`; a log kept beside a model counts for nothing."""
+    found, files = set(), {str(source), *map(str, known_files)}
+    for entry in _entries(source):
+        if _VERSION.fullmatch(entry.name):
+            found.add(FileStamp(entry.path))
+            files.update(each.path for each in _entries(entry))
+        elif entry.name == LABELS or _marks_a_model(entry.name):
+            files.add(entry.path)
     for file in files:
         try:
             status = os.stat(file)
-        except OSError:
+        except (OSError, ValueError):
             continue
-        if stat.S_ISREG(status.st_mode):
-            found.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
+        if S_ISREG(status.st_mode):
+            found.add(FileStamp(file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return frozenset(found)
 
 
 def is_being_written(files: Stamp) -> bool:
     """Whether some process has one of the files open for writing, as far as the kernel will tell."""
-    for file, *_ in files:
+    for file in files:
         try:
-            with open(file, "rb") as opened:
+            with open(file.path, "rb") as opened:
                 # The signal that a broken lease sends by default would end this process.
                 fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)
                 fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
@@ -90,26 +126,51 @@ def is_being_written(files: Stamp) -> bool:
     return False
 
 
-def _entries(folder: Path) -> list[Path]:
+def _selected(numbers: list[int], policy: schema.Config) -> list[int]:
+    if policy.HasField("all"):
+        return numbers
+    if not policy.HasField("specific"):
+        return numbers[-(policy.latest.num_versions or 1) :]
+    if chosen := [number for number in numbers if number in policy.specific.versions]:
+        return chosen
+    raise InvalidError(f"the config's version_policy selects none of the versions {numbers[:32]}")
+
+
+def _is_model_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def _marks_a_model(name: str) -> bool:
+    return name == CONFIG or _is_model_name(name) or bool(_VERSION.fullmatch(name))
+
+
+def _entries(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
     try:
-        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+        with os.scandir(folder) as entries:
+            shown = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
     except OSError:
         return []
+    return sorted(shown, key=lambda entry: entry.name)
 
 
 def _version_folders(folder: Path) -> dict[int, Path]:
     return {
-        int(each.name): each
+        int(each.name): Path(each)
         for each in _entries(folder)
-        if re.fullmatch("[1-9][0-9]{0,17}", each.name) and each.is_dir()
+        if _VERSION.fullmatch(each.name) and os.path.isdir(each)
     }
 
 
-def _model_file(folder: Path, filename: str) -> Path | None:
-    path = inside(folder, filename or "model.onnx", "default_model_filename")
-    if path.is_dir():
-        path /= "model.onnx"
-    if path.is_file() or filename:
-        return path
-    others = [each for each in _entries(folder) if each.suffix.lower() in _SUFFIXES and each.is_file()]
-    return others[0] if len(others) == 1 else None
+def _model_file(folder: Path) -> Path | None:
+    """The one with the usual name, or else the only one."""
+    names = [each.name for each in _entries(folder) if _is_model_name(each.name)]
+    return folder / _USUAL_NAME if _USUAL_NAME in names else folder / names[0] if len(names) == 1 else None
+
+
+def _served_file(folder: Path, filename: str) -> Path:
+    """It may be missing; that fails this version alone, when it is read."""
+    if filename:
+        path = inside(folder, filename, "default_model_filename")
+    else:
+        path = _model_file(folder) or folder / _USUAL_NAME
+    return path / _USUAL_NAME if os.path.isdir(path) else path

@@ -59,9 +59,10 @@ def read(path: Path) -> Config:
     from google.protobuf import text_format
 
     try:
-        return text_format.Parse(path.read_text("utf-8-sig"), new_config_class()())
-    except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidError(f"config.pbtxt is not valid: {error}") from None
+        # Triton takes comments in any encoding.
+        return text_format.Parse(path.read_text("utf-8-sig", "replace"), new_config_class()())
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise InvalidError(f"config.pbtxt is not valid: {str(error)[:1000]}") from None
     except OSError as error:
         raise InvalidError(f"config.pbtxt cannot be read: {error.strerror}") from None
 
@@ -69,6 +70,8 @@ def read(path: Path) -> Config:
 def from_json(text: str) -> Config:
     from google.protobuf import json_format
 
+    if not text.lstrip().startswith("{"):
+        raise InvalidError("the config is not valid: it must be a JSON object, not the text of config.pbtxt")
     try:
         return json_format.Parse(text, new_config_class()())
     except (json_format.ParseError, TypeError) as error:

@@ -1,15 +1,17 @@
 """An inference over gRPC: messages to tensors and back."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as messages
 
 from runtime.errors import InvalidError, OpserveError
 from runtime.models.model import Model
 from runtime.tensors import DTYPES, Tensor, checked_count, from_binary, pack_strings
-from service.dataplane import Call, Dataplane
+from service.dataplane import LARGE_BYTES, Call, Dataplane
 from service.protocol.request import InferRequest, assemble, parse_version, refuse_shared_memory
 from service.reporting import Timeline
 
@@ -33,16 +35,42 @@ def parameters_of(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class Inference(Call[Any]):
-    __slots__ = ("_message", "_respond")
+def parse(kind: Any, payload: bytes) -> Any:
+    try:
+        return kind.FromString(payload)
+    except DecodeError:
+        raise InvalidError(f"the message is not a {kind.__name__}") from None
 
-    def __init__(
-        self, dataplane: Dataplane, message: Any, headers: Mapping[str, str], respond: Callable[[Any], object]
-    ) -> None:
-        """`respond` gets a ModelInferResponse or an error."""
-        name = message.model_name
-        Call.__init__(self, dataplane, (name, parse_version(name, message.model_version)), headers)
-        self._message, self._respond = message, respond
+
+async def infer(dataplane: Dataplane, payload: bytes, headers: Mapping[str, str]) -> Any:
+    call = Inference(dataplane, parse(messages.ModelInferRequest, payload), headers)
+    try:
+        call.begin(len(payload) > LARGE_BYTES)
+        reply = await call.reply
+    finally:
+        call.cancel()
+    if isinstance(reply, OpserveError):
+        raise reply
+    return reply
+
+
+class Inference(Call[Any]):
+    """`reply` becomes a ModelInferResponse or an error."""
+
+    __slots__ = ("_message", "id", "reply")
+
+    def __init__(self, dataplane: Dataplane, message: Any, headers: Mapping[str, str]) -> None:
+        Call.__init__(self, dataplane, (message.model_name, None), headers)
+        self._message, self.id = message, message.id
+        self.reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def begin(self, is_large: bool) -> None:
+        name = self._message.model_name
+        try:
+            self.target = name, parse_version(name, self._message.model_version)
+        except OpserveError as error:
+            return self.deliver(error, None)
+        self.start(is_large)
 
     def decode(self, model: Model) -> InferRequest:
         message, raw = self._message, self._message.raw_input_contents
@@ -54,7 +82,7 @@ class Inference(Call[Any]):
         if raw and len(raw) != len(message.inputs):
             raise InvalidError(f"raw_input_contents has {len(raw)} entries for {len(message.inputs)} inputs")
         for index, each in enumerate(message.inputs):
-            if raw and each.HasField("contents"):
+            if raw and each.contents.ByteSize():
                 raise InvalidError(
                     f"input '{each.name}' has contents, which cannot be mixed with raw_input_contents"
                 )
@@ -74,7 +102,8 @@ class Inference(Call[Any]):
         return reply
 
     def deliver(self, reply: Any | OpserveError, timeline: Timeline | None) -> None:
-        self._respond(reply)
+        if not self.reply.done():
+            self.reply.set_result(reply)
 
 
 def _contents(tensor: Any) -> bytes:
@@ -86,7 +115,8 @@ def _contents(tensor: Any) -> bytes:
     given = getattr(tensor.contents, field)
     if len(given) != count:
         raise InvalidError(
-            f"input '{name}' has {len(given)} values in {field}, but its shape {list(tensor.shape)} needs {count}"
+            f"input '{name}' has {len(given)} values in {field}, "
+            f"but its shape {list(tensor.shape)} needs {count}"
         )
     if datatype == "BYTES":
         return pack_strings(list(given))

@@ -47,7 +47,7 @@ def _tensor(spec: TensorSpec) -> Description:
     described = {
         "name": spec.name,
         "datatype": spec.datatype,
-        "shape": [-1] if spec.shape is None else spec.shape,
+        "shape": [-1] if spec.shape is None else list(spec.shape),
     }
     return described | {"optional": True} if spec.optional else described
 
@@ -82,7 +82,7 @@ def served(runtime: Runtime, name: str | None, number: int | None) -> list[Model
 
 
 def config_json(version: Version) -> Description:
-    """As Triton writes it: 64-bit integers as numbers, default values written out, unset messages left out."""
+    """As Triton writes it: 64-bit integers as numbers, defaults written out, unset messages left out."""
     return _fields(triton.describe(version.model, version.config))
 
 

@@ -1,0 +1,56 @@
+"""Where a model's files are read from, and whether they stood still meanwhile. Every method may block."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runtime import errors
+from runtime.models.bundle import CONFIG, inside
+from runtime.triton import repository, schema
+from runtime.triton.repository import Contents, Stamp
+
+
+@dataclass(eq=False)
+class Source:
+    path: Path
+    # Folders that load requests have filled. The first has the config to use; `path` may be one of them.
+    private: tuple[Path, ...] = ()
+    # What loads have read or looked for, external data included.
+    files: frozenset[Path] = field(default_factory=frozenset)
+    loaded_stamp: Stamp | None = None
+    previous_stamp: Stamp | None = None
+    is_busy: bool = False
+
+    def stamp(self) -> Stamp:
+        return repository.stamp(self.path, self.files)
+
+    def read(self) -> Contents:
+        return repository.read(self.path, self.private[0] / CONFIG if self.private else None)
+
+    def watch(self, files: Sequence[Path], since_ns: int) -> None:
+        """Adds files that a load has come upon; raises if any of them changed since it began."""
+        self.files = self.files.union(files)
+        before, now = self.loaded_stamp or frozenset(), self.stamp()
+        known = {each.path for each in before}
+        wanted = set(map(str, files))
+        if any(
+            each.path in wanted and (each.path in known or each.changed_ns >= since_ns)
+            for each in now - before
+        ):
+            raise errors.UnavailableError("its files changed while they were being read")
+        added = frozenset(each for each in now if each.path in wanted - known)
+        if repository.is_being_written(added):
+            raise errors.UnavailableError("its files are still being written")
+        self.loaded_stamp = before | added
+
+
+def receive(folder: Path, config_json: str, files: Mapping[str, bytes]) -> None:
+    """Lays a load request out as a model's folder."""
+    try:
+        for name, content in files.items():
+            target = inside(folder, name, "the file")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
+        schema.write(schema.from_json(config_json), folder / CONFIG)
+    except (NotADirectoryError, IsADirectoryError, FileExistsError):
+        raise errors.InvalidError("the request uses one name for both a file and a folder") from None

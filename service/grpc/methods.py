@@ -1,0 +1,93 @@
+"""Every gRPC method but inference. Each converts, calls what HTTP calls, and converts back."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from google.protobuf.json_format import ParseDict
+from tritonclient.grpc import service_pb2 as messages
+
+from runtime import errors
+from runtime.models.loading import Version
+from runtime.runtime import Runtime
+from runtime.triton import config as triton
+from service.access import Need
+from service.grpc.inference import parameters_of
+from service.http.front import Front
+from service.metrics.totals import Totals
+from service.protocol import descriptions
+from service.protocol.request import load_arguments, parse_version
+
+
+class Methods:
+    def __init__(self, front: Front, runtime: Runtime, totals: Totals) -> None:
+        self._front, self._runtime, self._totals = front, runtime, totals
+
+    def by_name(self) -> dict[str, tuple[Need, Callable[[Any], Awaitable[Any]]]]:
+        return {
+            "ServerLive": (Need.NOTHING, self._live),
+            "ServerReady": (Need.NOTHING, self._ready),
+            "ModelReady": (Need.NOTHING, self._model_ready),
+            "ServerMetadata": (Need.API, self._metadata),
+            "ModelMetadata": (Need.API, self._model_metadata),
+            "ModelConfig": (Need.API, self._model_config),
+            "ModelStatistics": (Need.API, self._statistics),
+            "RepositoryIndex": (Need.API, self._index),
+            "RepositoryModelLoad": (Need.ADMIN, self._load),
+            "RepositoryModelUnload": (Need.ADMIN, self._unload),
+        }
+
+    def is_ready(self) -> bool:
+        return not self._front.is_draining and self._runtime.unready_reason() is None
+
+    async def _live(self, message: Any) -> Any:
+        return messages.ServerLiveResponse(live=True)
+
+    async def _ready(self, message: Any) -> Any:
+        return messages.ServerReadyResponse(ready=self.is_ready())
+
+    async def _model_ready(self, message: Any) -> Any:
+        try:
+            number = parse_version(message.name, message.version)
+        except errors.NotFoundError:
+            return messages.ModelReadyResponse(ready=False)
+        reason = await descriptions.unready_reason(self._runtime, message.name, number)
+        return messages.ModelReadyResponse(ready=reason is None)
+
+    async def _metadata(self, message: Any) -> Any:
+        return messages.ServerMetadataResponse(**descriptions.server())
+
+    async def _model_metadata(self, message: Any) -> Any:
+        described = descriptions.model(self._runtime, await self._find(message), bool(message.version))
+        return ParseDict(described, messages.ModelMetadataResponse(), ignore_unknown_fields=True)
+
+    async def _model_config(self, message: Any) -> Any:
+        version = await self._find(message)
+        return messages.ModelConfigResponse(config=triton.describe(version.model, version.config))
+
+    async def _statistics(self, message: Any) -> Any:
+        await self._totals.collect(self._runtime)
+        number = parse_version(message.name, message.version)
+        models = descriptions.served(self._runtime, message.name, number)
+        return messages.ModelStatisticsResponse(model_stats=self._totals.statistics(models))
+
+    async def _index(self, message: Any) -> Any:
+        return messages.RepositoryIndexResponse(models=descriptions.index(self._runtime, message.ready))
+
+    async def _load(self, message: Any) -> Any:
+        config, files = load_arguments(parameters_of(message.parameters), _file)
+        await self._runtime.load(message.model_name, config, files)
+        return messages.RepositoryModelLoadResponse()
+
+    async def _unload(self, message: Any) -> Any:
+        with_dependents = parameters_of(message.parameters).get("unload_dependents") is True
+        await self._runtime.unload(message.model_name, with_dependents)
+        return messages.RepositoryModelUnloadResponse()
+
+    async def _find(self, message: Any) -> Version:
+        return await self._runtime.find(message.name, parse_version(message.name, message.version))
+
+
+def _file(name: str, content: Any) -> bytes:
+    if not isinstance(content, bytes):
+        raise errors.InvalidError(f"the parameter '{name}' must be a bytes_param")
+    return content
