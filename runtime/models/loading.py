@@ -205,6 +205,7 @@ class Loader:
             path=str(facts.path),
             size_bytes=facts.size_bytes,
             bfloat16_outputs=facts.bfloat16_outputs,
+            index_bounds=facts.index_bounds,
             rows=facts.rows,
             confirmed=facts.rows.fixed_rows == 1,
         )

@@ -12,7 +12,7 @@ from runtime.errors import InvalidError, OpserveError
 from runtime.models.model import Model
 from runtime.tensors import DTYPES, Tensor, checked_count, from_binary, pack_strings
 from service.dataplane import LARGE_BYTES, Call, Dataplane
-from service.protocol.request import InferRequest, assemble, parse_version, refuse_shared_memory
+from service.protocol.request import InferRequest, assemble, check_counts, parse_version, refuse_shared_memory
 from service.reporting import Timeline
 
 # The field of `contents` that holds each datatype, and that field's own type.
@@ -74,6 +74,7 @@ class Inference(Call[Any]):
 
     def decode(self, model: Model) -> InferRequest:
         message, raw = self._message, self._message.raw_input_contents
+        check_counts(len(message.inputs), len(message.outputs))
         inputs, input_parameters = [], {}
         for each in message.inputs:
             if each.parameters:

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,10 @@ def _serialized(message: Any) -> Any:
 
 
 class _Router:
-    """Handlers take bytes, so that nothing is parsed before the key is checked."""
+    """Every method is registered as taking a stream of bytes, which is the same on the wire.
+
+    Its handler then runs before the message is received, so a caller without a key can make us hold nothing.
+    """
 
     def __init__(self, front: Front, methods: Methods, closing: asyncio.Event) -> None:
         self._front, self._methods, self._closing = front, methods, closing
@@ -58,8 +62,8 @@ class _Router:
     def handlers(self) -> dict[str, Any]:
         """Triton's other methods get gRPC's own UNIMPLEMENTED."""
         return {
-            **{name: self._unary(name, *method) for name, method in self._methods.by_name().items()},
-            "ModelInfer": grpc.unary_unary_rpc_method_handler(self._infer, None, _serialized),
+            **{name: self._parsing(name, *method) for name, method in self._methods.by_name().items()},
+            "ModelInfer": self._unary(Need.API, functools.partial(infer, self._front.dataplane)),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream, None, _serialized),
         }
 
@@ -68,21 +72,21 @@ class _Router:
         self._front.access.check_key(need, headers.get("authorization", ""))
         return headers
 
-    def _unary(self, name: str, need: Need, method: Any) -> Any:
-        async def handle(payload: bytes, context: Any) -> Any:
+    def _parsing(self, name: str, need: Need, method: Callable[[Any], Awaitable[Any]]) -> Any:
+        kind = getattr(messages, f"{name}Request")
+        return self._unary(need, lambda payload, _: method(parse(kind, payload)))
+
+    def _unary(self, need: Need, method: Callable[[bytes, dict[str, str]], Awaitable[Any]]) -> Any:
+        async def handle(_: Any, context: Any) -> Any:
             try:
-                self._admit(need, context)
-                return await method(parse(getattr(messages, f"{name}Request"), payload))
+                headers = self._admit(need, context)
+                if (payload := await context.read()) is grpc.aio.EOF:
+                    raise errors.InvalidError("the call has no message")
+                return await method(payload, headers)
             except Exception as error:
                 await _abort(context, error)
 
-        return grpc.unary_unary_rpc_method_handler(handle, None, _serialized)
-
-    async def _infer(self, payload: bytes, context: Any) -> Any:
-        try:
-            return await infer(self._front.dataplane, payload, self._admit(Need.API, context))
-        except Exception as error:
-            await _abort(context, error)
+        return grpc.stream_unary_rpc_method_handler(handle, None, _serialized)
 
     async def _stream(self, payloads: AsyncIterator[bytes], context: Any) -> None:
         try:
