@@ -130,3 +130,10 @@ def accumulator():
         "(float[1, 2] x, float[1, 2] before) => (float[1, 2] y, float[1, 2] after) "
         "{ after = Add(x, before) y = Identity(after) }"
     )
+
+
+def sentence(length, seed, mask=None):
+    """Inputs for a BERT-style encoder."""
+    ids = np.random.default_rng(seed).integers(1000, 20000, (1, length))
+    mask = np.ones_like(ids) if mask is None else np.int64([mask])
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

@@ -29,13 +29,13 @@ def confirm(run: Run, plan: RowPlan, rows: Sequence[Row]) -> RowPlan | None:
         return RowPlan(False, str(error))
     except InvalidError:
         return None
-    if not any(_difference(alone[0], other) for other in alone[1:]):
+    if not any(first_difference(alone[0], other) for other in alone[1:]):
         return None
     try:
         merged = _run_together(run, plan, rows)
     except InvalidError as error:
         return RowPlan(False, f"rows that ran alone failed when merged: {error}")
-    if name := next(filter(None, map(_difference, alone, merged)), None):
+    if name := next(filter(None, map(first_difference, alone, merged)), None):
         reason = f"output '{name}' changed when distinct rows were merged in a trial run"
         return msgspec.structs.replace(plan, independent=False, reason=reason, padding=None)
     if plan.padding and not _padding_holds(run, plan, plan.padding, rows):
@@ -90,8 +90,9 @@ def _run_together(
 
 
 def _padding_holds(run: Run, plan: RowPlan, padding: PadPlan, rows: Sequence[Row]) -> bool:
-    full = merging.paddable_length(padding, rows[0])
-    if not full or full < 2:
+    full = merging.common_length(padding, {each.name: each.shape for each in rows[0]})
+    masks = (each for row in rows for each in row if each.name == padding.mask)
+    if not full or full < 2 or not all(merging.is_paddable(padding, mask) for mask in masks):
         return False
     lengths = [full, max(1, full // 2), full - 1, 1]
     shortened = [
@@ -105,12 +106,12 @@ def _padding_holds(run: Run, plan: RowPlan, padding: PadPlan, rows: Sequence[Row
     ]
     try:
         alone = [_run_together(run, plan, [row])[0] for row in shortened]
-        return not any(map(_difference, alone, _run_together(run, plan, shortened, lengths)))
+        return not any(map(first_difference, alone, _run_together(run, plan, shortened, lengths)))
     except InvalidError:
         return False
 
 
-def _difference(expected: Row, actual: Row) -> str | None:
+def first_difference(expected: Row, actual: Row) -> str | None:
     """The name of the first output that differs by more than rounding."""
     for one, other in zip(expected, actual, strict=True):
         if one.shape != other.shape:

@@ -9,6 +9,9 @@ from runtime.errors import InvalidError
 from runtime.tensors import DTYPES, Array, Shape, Tensor
 
 _NO_PADDING = PadPlan("", {}, {})
+_ONES = {datatype: np.ones(1, dtype).tobytes() for datatype, dtype in DTYPES.items() if datatype != "BYTES"}
+# Copying small tensors twice costs less than making an array of each.
+_JOINED_BELOW_BYTES = 8192
 
 
 class UnsplittableError(InvalidError):
@@ -25,22 +28,28 @@ def count_rows(plan: RowPlan, shapes: Mapping[str, Shape]) -> int | None:
     return counts.pop() or None if len(counts) == 1 else None
 
 
-def paddable_length(padding: PadPlan, inputs: Sequence[Tensor]) -> int | None:
-    """A request's length, if each row of its mask is ones and then zeros; other masks are never padded."""
-    lengths = {
-        each.shape[padding.input_axes[each.name]] for each in inputs if each.name in padding.input_axes
-    }
-    mask = next((each for each in inputs if each.name == padding.mask), None)
-    if mask is None or len(lengths) != 1 or not (length := lengths.pop()):
-        return None
+def is_paddable(padding: PadPlan, mask: Tensor) -> bool:
+    """Whether each row of a request's mask is ones and then zeros. Other masks are never padded."""
+    one = _ONES.get(mask.datatype, b"")
+    if len(mask.data) and one and mask.data == one * (len(mask.data) // len(one)):
+        return True
     values = mask.array().swapaxes(padding.input_axes[padding.mask], -1)
     ones = values == 1
-    if ones.all():
-        return length
-    well_formed = (
-        ones[..., 0].all() and (ones | (values == 0)).all() and (ones[..., 1:] <= ones[..., :-1]).all()
+    return bool(
+        ones.size
+        and ones[..., 0].all()
+        and (ones | (values == 0)).all()
+        and (ones[..., 1:] <= ones[..., :-1]).all()
     )
-    return length if well_formed else None
+
+
+def common_length(padding: PadPlan, shapes: Mapping[str, Shape]) -> int | None:
+    """A request's length, if all its inputs agree on one."""
+    lengths = {
+        shapes[name][axis] if axis < len(shapes.get(name, ())) else None
+        for name, axis in padding.input_axes.items()
+    }
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def take_rows(plan: RowPlan, arrays: Mapping[str, Array], start: int, rows: int) -> list[Tensor]:
@@ -55,8 +64,27 @@ def join_rows(plan: RowPlan, parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     joined = []
     for column in zip(*parts, strict=True):
         axis = plan.output_axes.get(column[0].name)
-        joined.append(column[0] if axis is None else Tensor.of(column[0].name, _concatenate(column, axis)))
+        joined.append(
+            column[0]
+            if axis is None
+            else Tensor.of(column[0].name, np.concatenate([each.array() for each in column], axis))
+        )
     return joined
+
+
+def merged_shapes(
+    plan: RowPlan, requests: Sequence[Sequence[Tensor]], length: int | None, filled_to: int
+) -> dict[str, Shape]:
+    length_axes = (plan.padding if length and plan.padding else _NO_PADDING).input_axes
+    shapes, rows = {}, 0
+    for index, first in enumerate(requests[0]):
+        shape = list(first.shape)
+        if (axis := plan.input_axes[first.name]) is not None:
+            shape[axis] = rows = rows or max(filled_to, sum([each[index].shape[axis] for each in requests]))
+        if length and first.name in length_axes:
+            shape[length_axes[first.name]] = length
+        shapes[first.name] = tuple(shape)
+    return shapes
 
 
 def merge(
@@ -67,22 +95,33 @@ def merge(
     With `length`, shorter requests are padded with zeros. Up to `filled_to` rows, the last row is repeated:
     unlike zeros, it is known to be valid.
     """
+    shapes = merged_shapes(plan, requests, length, filled_to)
+    feeds = {each.name: np.empty(shapes[each.name], DTYPES[each.datatype]) for each in requests[0]}
+    merge_into(feeds, plan, requests, length)
+    return feeds
+
+
+def merge_into(
+    feeds: Mapping[str, Array], plan: RowPlan, requests: Sequence[Sequence[Tensor]], length: int | None
+) -> None:
+    """Fills arrays of the `merged_shapes`."""
     length_axes = (plan.padding if length and plan.padding else _NO_PADDING).input_axes
-    feeds = {}
     for column in zip(*requests, strict=True):
         name = column[0].name
-        axis = plan.input_axes[name]
+        merged, axis = feeds[name], plan.input_axes[name]
         if axis is None:
-            feeds[name] = column[0].array()
+            merged[...] = column[0].array()
             continue
-        if length and name in length_axes:
-            array = _concatenate_padded(column, axis, length_axes[name], length)
+        rows = sum([each.shape[axis] for each in column])
+        real = _span(merged, axis, 0, rows)
+        if name in length_axes:
+            _copy_padded(real, column, axis, length_axes[name])
+        elif axis == 0 and merged.dtype.kind != "O" and len(column[0].data) < _JOINED_BELOW_BYTES:
+            real[...] = np.ndarray(real.shape, real.dtype, b"".join([each.data for each in column]))
         else:
-            array = _concatenate(column, axis)
-        if (missing := filled_to - array.shape[axis]) > 0:
-            array = np.concatenate([array, np.take(array, [-1] * missing, axis)], axis)
-        feeds[name] = array
-    return feeds
+            np.concatenate([each.array() for each in column], axis, real)
+        if merged.shape[axis] > rows:
+            _span(merged, axis, rows, merged.shape[axis] - rows)[...] = _span(real, axis, rows - 1, 1)
 
 
 def split(
@@ -107,18 +146,15 @@ def split(
             raise UnsplittableError(
                 f"output '{name}' had shape {list(array.shape)} for {total} rows, so replies cannot be split"
             )
-        start = 0
-        if axis == 0 and name not in length_axes and array.dtype.kind != "O":
-            whole = Tensor.of(name, array)
-            datatype, data, rest = whole.datatype, whole.data, array.shape[1:]
-            row_bytes, one_row = len(data) // total, (1, *rest)
-            for reply, count in zip(replies, rows, strict=True):
-                end = start + count * row_bytes
-                reply.append(
-                    Tensor(name, datatype, one_row if count == 1 else (count, *rest), data[start:end])
-                )
-                start = end
+        length_axis = length_axes.get(name)
+        if (
+            axis == 0
+            and array.dtype.kind != "O"
+            and (length_axis is None or (length_axis == 1 and max(rows) == 1))
+        ):
+            _slice_bytes(Tensor.of(name, array), rows, lengths if length_axis else None, replies)
             continue
+        start = 0
         for index, count in enumerate(rows):
             part = _span(array, axis, start, count)
             if lengths and name in length_axes:
@@ -128,26 +164,46 @@ def split(
     return replies
 
 
+def _slice_bytes(
+    whole: Tensor, rows: Sequence[int], lengths: Sequence[int] | None, replies: list[list[Tensor]]
+) -> None:
+    """The usual split, in which each request's part is one stretch of memory."""
+    name, datatype, data, rest = whole.name, whole.datatype, whole.data, whole.shape[1:]
+    row_bytes, one_row, start = len(data) // whole.shape[0], (1, *rest), 0
+    if lengths:
+        for reply, length in zip(replies, lengths, strict=True):
+            kept = min(length, rest[0])
+            reply.append(
+                Tensor(
+                    name,
+                    datatype,
+                    (1, kept, *rest[1:]),
+                    data[start : start + row_bytes * kept // (rest[0] or 1)],
+                )
+            )
+            start += row_bytes
+        return
+    for reply, count in zip(replies, rows, strict=True):
+        end = start + count * row_bytes
+        reply.append(Tensor(name, datatype, one_row if count == 1 else (count, *rest), data[start:end]))
+        start = end
+
+
 def _span(array: Array, axis: int, start: int, count: int) -> Array:
     return array[(*[slice(None)] * axis, slice(start, start + count))]
 
 
-def _concatenate(column: Sequence[Tensor], axis: int) -> Array:
-    first = column[0]
-    if len(column) == 1:
-        return first.array()
-    if axis or first.datatype == "BYTES":
-        return np.concatenate([each.array() for each in column], axis)
-    shape = (sum([each.shape[0] for each in column]), *first.shape[1:])
-    return np.ndarray(shape, DTYPES[first.datatype], b"".join([each.data for each in column]))
-
-
-def _concatenate_padded(column: Sequence[Tensor], axis: int, length_axis: int, length: int) -> Array:
-    shape = list(column[0].shape)
-    shape[axis], shape[length_axis] = sum(each.shape[axis] for each in column), length
-    merged, start = np.zeros(shape, DTYPES[column[0].datatype]), 0
+def _copy_padded(merged: Array, column: Sequence[Tensor], axis: int, length_axis: int) -> None:
+    merged[...] = 0
+    if (axis, length_axis) == (0, 1):
+        lengths = np.repeat([each.shape[1] for each in column], [each.shape[0] for each in column])
+        values = np.frombuffer(b"".join([each.data for each in column]), merged.dtype)
+        merged[np.arange(merged.shape[1]) < lengths[:, None]] = values.reshape(
+            lengths.sum(), *merged.shape[2:]
+        )
+        return
+    start = 0
     for each in column:
         rows = _span(merged, axis, start, each.shape[axis])
         _span(rows, length_axis, 0, each.shape[length_axis])[...] = each.array()
         start += each.shape[axis]
-    return merged

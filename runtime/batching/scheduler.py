@@ -1,5 +1,6 @@
 """One device's queue: decides which rows run next. It has no clock, thread or tensor in it."""
 
+import bisect
 import itertools
 from collections import deque
 from collections.abc import Hashable
@@ -15,7 +16,8 @@ MAX_ROWS = 4096
 PATIENCE_SECONDS = 2.0
 
 _IDLE_LANES = 256
-_LENGTH_CANDIDATES = 256
+_LENGTH_CANDIDATES = 1024
+_PADDING_SHARE = 0.1
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class Policy:
     delay_seconds: float = 0.0
     # What a new lane assumes for its first batch.
     first_rows: int = 8
+    # Where only some sizes run well, a limit that is not set is one of them.
+    sizes: tuple[int, ...] = ()
     paused: bool = False
 
 
@@ -66,11 +70,11 @@ class Lane(Generic[J]):
         policy = self.model.policy
         if limit := policy.max_rows or policy.fixed_rows:
             return min(limit, policy.fixed_rows or limit)
-        if not self.unit_seconds:
-            return policy.first_rows
-        # A model whose every run is slower than the slice must still get the chance to show that rows are cheap.
+        # A model whose every run outlasts the slice must still get the chance to show that rows are cheap.
         seconds = max(SLICE_SECONDS, 2.2 * self.one_row_seconds)
-        return max(1, min(MAX_ROWS, int(seconds / (self.unit_seconds * length))))
+        rows = int(seconds / (self.unit_seconds * length)) if self.unit_seconds else policy.first_rows
+        rows = max(1, min(MAX_ROWS, rows))
+        return policy.sizes[bisect.bisect_right(policy.sizes, rows) - 1] if policy.sizes else rows
 
     def ready_at(self) -> float:
         """When a batch should start: at once, unless a delay is set and the batch could still grow."""
@@ -252,17 +256,22 @@ def _add_in_order(batch: Batch[J], limit: int) -> None:
 
 
 def _add_similar_lengths(batch: Batch[J]) -> None:
-    """Adds the work nearest in length, while the padding costs less than a share of a run of its own."""
+    """Adds the work nearest in length, while all the padding costs less than another run would."""
     lane, head = batch.lane, batch.pieces[0]
     allowance = lane.one_row_seconds / lane.unit_seconds / 2 if lane.one_row_seconds else head.length / 2
     candidates = [lane.waiting.popleft() for _ in range(min(len(lane.waiting), _LENGTH_CANDIDATES))]
+    real, limit = head.rows * head.length, lane.row_limit(head.length)
     for work in sorted(candidates, key=lambda work: abs(work.length - head.length)):
-        if work.dropped or work.company != head.company or len(batch.pieces) >= head.company:
+        if work.dropped or work.company != head.company:
             continue
         length, rows = max(batch.length, work.length), batch.rows + work.rows
-        padding = rows * length - batch.rows * batch.length - work.rows * work.length
-        if padding <= allowance and rows <= lane.row_limit(length):
-            batch.pieces.append(work)
-            batch.rows, batch.length = rows, length
+        filled = real + work.rows * work.length
+        if rows * length - filled > allowance + _PADDING_SHARE * filled:
+            continue
+        limit = limit if length == batch.length else min(limit, lane.row_limit(length))
+        if rows > limit or len(batch.pieces) >= head.company:
+            break
+        batch.pieces.append(work)
+        batch.rows, batch.length, real = rows, length, filled
     taken = set(batch.pieces)
     lane.waiting.extendleft(work for work in reversed(candidates) if work not in taken and not work.dropped)

@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -65,6 +66,10 @@ class Control:
         if device.cores:
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), device.cores)
+        if device.is_accelerator:
+            sys.setswitchinterval(
+                0.0002
+            )  # The device idles for as long as its thread waits for the interpreter.
         session.share_arena(settings.memory_limit_bytes)
         self._probe = session.Session(Path(get_example("sigmoid.onnx")), device.with_one_thread())
         self._run_probe(None)
@@ -110,7 +115,7 @@ class Control:
         if self._shrunk_at < worker.active_at < time.monotonic() - _SHRINK_AFTER_IDLE_SECONDS:
             # An arena keeps its peak until a run asks it to shrink. It is shared, so any model's run will do.
             self._shrunk_at = time.monotonic()
-            options = session.RunOptions()
+            options = session.run_options()
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
             worker.runner.run(lambda _: self._run_probe(options), {}, lambda _: None)
 

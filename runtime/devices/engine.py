@@ -16,21 +16,29 @@ from runtime.tensors import Array, Tensor
 
 
 class Engine:
-    """Built on the loader thread; after that `stage` is called by the worker's loop and `run` by its device."""
+    """Built on the loader thread. After that the worker's loop calls `stage`, and its device the rest."""
 
     def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
-        model, began = hosting.model, time.monotonic()
-        self._session = Session(
-            Path(model.path), device, profile=profile, bfloat16_outputs=model.bfloat16_outputs
-        )
+        began = time.monotonic()
+        self._session = self.open(hosting, device, profile)
         self.window = Window() if profile else None
         self.opened = Opened(open_seconds=time.monotonic() - began)
+        # How long a warm run takes for each row; 0 if unknown.
+        self.row_seconds = 0.0
+        # The batch sizes that run best, if it matters.
+        self.sizes: tuple[int, ...] = ()
+        self._index_bounds: dict[str, int] = {}
         if device.is_accelerator:
             self.opened.cpu_fallback_nodes = sum(
                 node[2] == CPU_PROVIDER for node in self._session.placement()
             )
-        # How long a warm run takes for each row; 0 if unknown.
-        self.row_seconds = 0.0
+            self._index_bounds = hosting.model.index_bounds
+
+    def open(self, hosting: Hosting, device: Device, profile: bool, **options: Any) -> Session:
+        model = hosting.model
+        return Session(
+            Path(model.path), device, profile=profile, bfloat16_outputs=model.bfloat16_outputs, **options
+        )
 
     def warm_up(self, hosting: Hosting) -> None:
         """Best effort: inputs that ran on one device may still be refused by another."""
@@ -45,9 +53,13 @@ class Engine:
         rows = merging.count_rows(hosting.model.rows, {each.name: each.shape for each in hosting.warm_up})
         self.row_seconds = self.opened.warm_up_seconds / (rows or 1)
 
-    def rows_to_run(self, rows: int) -> int:
-        """How many rows a batch of `rows` should be filled to."""
-        return rows
+    def shape_to_run(self, rows: int, length: int) -> tuple[int, int]:
+        """The rows to fill a batch to, and the length to pad it to."""
+        return rows, length
+
+    def is_worth_staging(self) -> bool:
+        """Whether even a lone request should go through `stage`."""
+        return False
 
     def stage(
         self, plan: RowPlan, requests: Sequence[Sequence[Tensor]], length: int | None, filled_to: int
@@ -60,12 +72,30 @@ class Engine:
     ) -> dict[str, Array]:
         """`rows` marks a run of real traffic, which alone counts as a sample."""
         if self.window is None:
-            return self._session.run(feeds, names, options)
+            return self.execute(feeds, names, options)
         self.window.note(None, 0.0)
-        outputs = self._session.run(feeds, names, options)
+        outputs = self.execute(feeds, names, options)
         self.window.rows.pop()
         self.window.note(rows, time.monotonic())
         return outputs
+
+    def execute(self, feeds: Any, names: Sequence[str], options: Any) -> dict[str, Array]:
+        if self._index_bounds:
+            self.check_indices(feeds)
+        return self._session.run(feeds, names, options)
+
+    def check_indices(self, feeds: dict[str, Array]) -> None:
+        """An accelerator answers an index beyond a table with zeros, where the CPU refuses it."""
+        for name, bound in self._index_bounds.items():
+            indices = feeds.get(name)
+            if indices is not None and indices.size and not -bound <= indices.min() <= indices.max() < bound:
+                wrong = indices[(indices < -bound) | (indices >= bound)][0]
+                raise InvalidError(
+                    f"input '{name}' holds the index {wrong}, but the table that it picks from has {bound} rows"
+                )
+
+    def close(self) -> None:
+        del self._session
 
     def harvest(self) -> tuple[bytes, list[int | None]]:
         """Ends the window. The session goes on serving, without the profiler's cost."""

@@ -15,7 +15,7 @@ from runtime.devices.messages import Hosting, Job, Result
 from runtime.errors import TooLargeError
 from runtime.graphs import layouts
 from runtime.profiling.trace import NodeTime, RunTrace
-from runtime.tensors import Array, Tensor
+from runtime.tensors import Array, StoredTensor, Tensor
 
 MAX_REPLY_BYTES = 2 << 30
 
@@ -46,6 +46,8 @@ class _Form:
     # The same with the length axes left out, where the model can be padded.
     padded_key: Hashable
     shared_inputs: tuple[int, ...]
+    length: int
+    mask_input: int
 
 
 class Hosted:
@@ -80,6 +82,7 @@ class Hosted:
         self.engine = engine
         self.queue.policy = policy = self.hosting.model.policy()
         policy.paused = not self.is_ready
+        policy.sizes = engine.sizes if engine else ()
         if engine and engine.row_seconds:
             policy.first_rows = max(1, min(MAX_ROWS, int(SLICE_SECONDS / engine.row_seconds)))
 
@@ -90,7 +93,7 @@ class Hosted:
         priority = job.priority or math.inf
         if form.rows is None:
             return self.queue.lane(job.priority, priority, divisible=False), Work(job, 1, now)
-        length = self._padding and merging.paddable_length(self._padding, inputs)
+        length = self._padding and merging.is_paddable(self._padding, inputs[form.mask_input]) and form.length
         key = form.padded_key if length else form.lane_key
         if form.shared_inputs:
             key = (key, *[hashlib.blake2b(inputs[index].data).digest() for index in form.shared_inputs])
@@ -101,17 +104,20 @@ class Hosted:
         engine, pieces, plan = self.engine, batch.pieces, self.plan
         assert engine is not None
         first = pieces[0].job
-        filled_to = 0
-        if batch.lane.divisible:
-            policy = self.queue.policy
-            filled_to = policy.fixed_rows or (engine.rows_to_run(batch.rows) if policy.split else 0)
-        if len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows:
+        policy, lane = self.queue.policy, batch.lane
+        is_resizable = lane.divisible and policy.split
+        filled_to, length = (
+            engine.shape_to_run(batch.rows, batch.length) if is_resizable else (0, batch.length)
+        )
+        filled_to = (lane.divisible and policy.fixed_rows) or filled_to
+        is_as_it_came = len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows
+        if is_as_it_came and not (is_resizable and engine.is_worth_staging()):
             feeds = {each.name: each.array() for each in first.inputs}
             return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows))]
         requests = [self._piece(work) if work.is_cut else work.job.inputs for work in pieces]
         rows = [work.rows for work in pieces]
-        lengths = [work.length for work in pieces] if batch.lane.padded else None
-        staged = engine.stage(plan, requests, batch.length if lengths else None, filled_to)
+        lengths = [work.length for work in pieces] if lane.padded else None
+        staged = engine.stage(plan, requests, length if lengths else None, filled_to)
 
         def execute(options: Any) -> list[list[Tensor]]:
             outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows))
@@ -124,7 +130,9 @@ class Hosted:
     ) -> Result | None:
         """Notes a finished piece of a job that was cut; with the last one, returns the job's result."""
         progress: Progress = work.job.progress
-        progress.parts[work.start] = outputs
+        # An accelerator's outputs lie in a buffer that its next batch but one overwrites.
+        is_borrowed = self.engine is None or self.engine.is_worth_staging()
+        progress.parts[work.start] = [StoredTensor.copy(each) for each in outputs] if is_borrowed else outputs
         progress.started = progress.started or started
         progress.seconds += seconds
         progress.missing_rows -= work.rows
@@ -159,11 +167,12 @@ class Hosted:
             self._forms.clear()
         shapes = {each.name: each.shape for each in job.inputs}
         shared = tuple(index for index, name in enumerate(shapes) if axes.get(name) is None)
-        # With a mask of another length than its tokens, a lookup could reach into a neighbour's row.
-        is_even = len({shapes[name][axis] for name, axis in length_axes.items() if name in shapes}) <= 1
-        form = _Form(
-            merging.count_rows(self.plan, shapes) if is_even else None, key({}), key(length_axes), shared
-        )
+        rows, length, mask_input = merging.count_rows(self.plan, shapes), None, 0
+        if padding := self.plan.padding:
+            length = merging.common_length(padding, shapes)
+            # With a mask of another length than its tokens, a lookup could reach into a neighbour's row.
+            rows, mask_input = (rows, list(shapes).index(padding.mask)) if length else (None, 0)
+        form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input)
         self._forms[signature] = form
         return form
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from runtime import errors, host
+from runtime.devices.device import Device
 from runtime.devices.engine import Engine
 from runtime.devices.hosted import Hosted
 from runtime.devices.messages import Hosting, Opened, WorkerSettings
@@ -20,6 +21,19 @@ _SESSION_BYTES = 256 << 10
 
 def _cost(hosted: Hosted) -> int:
     return hosted.hosting.model.size_bytes + _SESSION_BYTES
+
+
+def _engine_class(device: Device) -> type[Engine]:
+    if device.kind != "cuda":
+        return Engine
+    try:
+        from runtime.devices.cuda import CudaEngine
+    except ImportError:
+        log.warning(
+            "%s runs untuned, for want of the cuda-bindings package; see opserve install-gpu", device.name
+        )
+        return Engine
+    return CudaEngine
 
 
 class Residency:
@@ -37,6 +51,7 @@ class Residency:
         self._loader = ThreadPoolExecutor(1, "loader")
         self._wanted: dict[Hosted, list[Future[Opened]]] = {}
         self._freed = False
+        self._engine_class = _engine_class(settings.device)
 
     def want(self, hosted: Hosted) -> Future[Opened]:
         """Opens the model as soon as there is room for it."""
@@ -108,6 +123,9 @@ class Residency:
             self._loader.submit(host.release_freed_memory)
 
     def _close(self, hosted: Hosted) -> None:
+        if engine := hosted.engine:
+            # On the device's own thread, behind the runs that still use it.
+            self._runner.run(lambda _: engine.close(), {}, lambda _: None)
         hosted.use(None)
         self._freed = True
 
@@ -119,7 +137,7 @@ class Residency:
         future.add_done_callback(lambda _: self._runner.post(lambda: self._opened(hosted, future)))
 
     def _build(self, hosting: Hosting, profile: bool) -> Engine:
-        engine = Engine(hosting, self._settings.device, profile)
+        engine = self._engine_class(hosting, self._settings.device, profile)
         engine.warm_up(hosting)
         return engine
 
@@ -144,4 +162,6 @@ class Residency:
             hosted.used_at = hosted.opened_at = now
             for waiter in waiters or ():
                 waiter.set_result(engine.opened)
+        else:  # Dropped or evicted while it opened.
+            self._runner.run(lambda _: future.result().close(), {}, lambda _: None)
         self.advance()

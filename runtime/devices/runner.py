@@ -11,7 +11,7 @@ import msgspec
 
 from runtime import errors
 from runtime.devices.messages import WorkerSettings
-from runtime.devices.session import DeviceFaultError, RunOptions
+from runtime.devices.session import DeviceFaultError, run_options
 from runtime.ipc.arena import Arena
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Runner:
     def __init__(self, settings: WorkerSettings) -> None:
         self._timeout_seconds = settings.run_timeout_seconds
         self._thread = ThreadPoolExecutor(1, "device") if settings.device.is_accelerator else None
-        self._options = RunOptions()
+        self._options = run_options()
         self._current: tuple[float, Any, dict[Arena, list[int]]] | None = None
         self._posted: deque[Callable[[], object]] = deque()
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
@@ -81,7 +81,7 @@ class Runner:
 
     def _guarded(self, work: Callable[[Any], T], jobs: dict[Arena, list[int]]) -> Outcome[T]:
         if self._options.terminate:
-            self._options = RunOptions()
+            self._options = run_options()
         for arena, ids in jobs.items():
             arena.post_running(ids)
         value: T | errors.OpserveError

@@ -14,8 +14,6 @@ from runtime.devices.device import CPU_PROVIDER, Device
 from runtime.errors import InvalidError, OpserveError
 from runtime.tensors import DTYPES, Array
 
-RunOptions = ort.RunOptions
-
 _BF16 = DTYPES["BF16"]
 _ONNX_BF16 = 16
 _FATAL_ONLY = 4
@@ -43,6 +41,13 @@ def explain(error: Exception, folder: Path) -> str:
     # Node names look like paths, and stand before the status.
     text = head + node + _FOLDERS.sub("", rest) if node else text
     return " ".join(text.split())[:2000]
+
+
+def run_options(graph_id: int = -1) -> Any:
+    """A session with CUDA graphs captures every run that is not told otherwise, as -1 does."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
 
 
 def share_arena(limit_bytes: int) -> None:
@@ -148,16 +153,32 @@ class Session:
         names = names or self.output_names
         values = {name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()}
         try:
-            results = self.engine.run(names, values, options)
+            results = self.engine.run(names, values, options or run_options())
         except Exception as error:
-            raise self.failure(error, feeds) from None
+            raise self._failure(error, feeds) from None
         return {
             name: self.as_array(name, result)
             for name, result in zip(names, results, strict=True)
             if result is not None
         }
 
-    def failure(self, error: Exception, feeds: dict[str, Array]) -> OpserveError:
+    def run_bound(self, binding: Any, feeds: dict[str, Array], options: Any) -> None:
+        """`feeds` are what was bound, for the message of a failure."""
+        try:
+            self.engine.run_with_iobinding(binding, options or run_options())
+        except Exception as error:
+            raise self._failure(error, feeds) from None
+
+    def is_all_on_device(self) -> bool:
+        """Whether every input and output is a plain tensor that the engine wants in device memory."""
+        engine = self.engine
+        places = (*engine.get_input_memory_infos(), *engine.get_output_memory_infos())
+        values = (*engine.get_inputs(), *engine.get_outputs())
+        return all(place.name == "Cuda" for place in places) and all(
+            each.type.startswith("tensor") for each in values
+        )
+
+    def _failure(self, error: Exception, feeds: dict[str, Array]) -> OpserveError:
         """The error to raise for one of the engine's own."""
         reason = explain(error, self._folder)
         if _DEVICE_FAULT.search(reason):

@@ -18,6 +18,7 @@ from runtime.devices.hosted import Hosted, HostedReformat
 from runtime.devices.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
 from runtime.devices.residency import Residency
 from runtime.devices.runner import Outcome, Runner
+from runtime.devices.session import DeviceFaultError
 from runtime.ipc.arena import SHARED_FROM_BYTES, Arena
 from runtime.ipc.process import is_same_user
 from runtime.models.model import REFORMAT
@@ -143,6 +144,8 @@ class Worker:
         finish = functools.partial(self._finish, hosted, batch)
         try:
             execution = hosted.prepare(batch)
+        except DeviceFaultError:
+            raise
         except Exception as error:
             finish(Outcome(errors.as_failure(error), time.monotonic(), 0.0))
             return

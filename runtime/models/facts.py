@@ -25,6 +25,7 @@ class Facts(msgspec.Struct, frozen=True):
     outputs: tuple[TensorSpec, ...]
     properties: dict[str, str]
     bfloat16_outputs: tuple[str, ...]
+    index_bounds: dict[str, int]
     rows: RowPlan
     trial: Trial
     seconds: dict[str, float]

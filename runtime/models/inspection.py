@@ -16,7 +16,7 @@ from runtime.batching.confirmation import TRIAL_ROWS, Sampler, confirm
 from runtime.batching.proof import prove
 from runtime.batching.rows import RowPlan
 from runtime.devices.device import Device
-from runtime.devices.session import RunOptions, Session
+from runtime.devices.session import Session, run_options
 from runtime.errors import InvalidError
 from runtime.graphs.files import is_ort_format
 from runtime.models import edges, examples, intake
@@ -46,8 +46,9 @@ def inspect(model: Path, device: Device, try_out: bool) -> Facts:
     if classes or widened:
         model = model.with_name(model.name + SERVED_SUFFIX)
         model.write_bytes(proto.SerializeToString())
-    del proto
     session = Session(model, device, bfloat16_outputs=widened)
+    bounds = edges.index_bounds(proto)
+    del proto
     inputs, outputs = _signature(session, scalars, classes, widened)
     if compiled and all(spec.shape and spec.shape[0] == -1 for spec in (*inputs, *outputs)):
         plan = RowPlan(False, unproven, {spec.name: 0 for spec in inputs}, {spec.name: 0 for spec in outputs})
@@ -59,7 +60,7 @@ def inspect(model: Path, device: Device, try_out: bool) -> Facts:
     trial = _try_guesses(session, inputs, plan) if try_out else Trial()
     seconds = {"read": read - began, "proof": proved - read, "check": opened - proved}
     seconds["trial"] = time.monotonic() - opened
-    return Facts(model, size_bytes, inputs, outputs, properties, tuple(widened), plan, trial, seconds)
+    return Facts(model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds)
 
 
 def try_example(model: Model, device: Device, example: list[Tensor], seconds: float) -> Trial:
@@ -150,7 +151,7 @@ def _feeds(plan: RowPlan, request: list[Tensor], keep_rows: int | None = None) -
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[object]:
     """Stops a run between nodes, and if a single node overstays, ends the sandbox."""
-    options = RunOptions()
+    options = run_options()
     timer = threading.Timer(seconds, setattr, (options, "terminate", True))
     timer.start()
     signal.setitimer(signal.ITIMER_REAL, 3 * seconds)

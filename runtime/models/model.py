@@ -72,6 +72,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     path: str = ""
     size_bytes: int = 0
     bfloat16_outputs: tuple[str, ...] = ()
+    # By input: the rows of the smallest table that it picks from.
+    index_bounds: dict[str, int] = {}
     rows: RowPlan = RowPlan(False, "")
     confirmed: bool = False
     batching: Batching = Batching()

@@ -15,7 +15,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from benchmarks import assets
 from tests import models
-from tests.e2e.test_real_models import sentence
 from tests.harness import Server, error, eventually, request
 
 X = {"x": models.floats(4, 4)}
@@ -162,7 +161,7 @@ def test_logs_and_spans_carry_ids_but_no_tensor_data():
 @pytest.mark.parametrize("model", ["minilm", "resnet18"])
 def test_shares_agree_with_onnxruntimes_own_profile(tmp_path, model):
     path = getattr(assets, model)()
-    inputs = sentence(64, 0) if model == "minilm" else {"input": models.floats(1, 3, 224, 224)}
+    inputs = models.sentence(64, 0) if model == "minilm" else {"input": models.floats(1, 3, 224, 224)}
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix, options.intra_op_num_threads = (
         True,

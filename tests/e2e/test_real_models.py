@@ -15,29 +15,30 @@ from tests.e2e.test_batching import check_together
 from tests.harness import eventually
 
 
-def sentence(length, seed, mask=None):
-    ids = np.random.default_rng(seed).integers(1000, 20000, (1, length))
-    mask = np.ones_like(ids) if mask is None else np.int64([mask])
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-
-
 @pytest.mark.slow
 def test_minilm_merges_requests_of_mixed_lengths(server, name):
     server.upload(name, assets.minilm())
     assert {"merging": True, "padding": True}.items() <= server.batching(name).items()
     assert (
-        check_together(server, name, assets.minilm(), [sentence(8 + seed, seed) for seed in range(12)], 1e-4)
+        check_together(
+            server, name, assets.minilm(), [models.sentence(8 + seed, seed) for seed in range(12)], 1e-4
+        )
         < 12
     )
     odd_masks = [[0] * 5, [1, 0, 1, 1, 1, 1], [0, 0, 1, 1], [1, 1, 0, 0, 0, 0, 0], [1] * 8]
-    check_together(server, name, assets.minilm(), [sentence(len(mask), 1, mask) for mask in odd_masks], 1e-4)
+    check_together(
+        server, name, assets.minilm(), [models.sentence(len(mask), 1, mask) for mask in odd_masks], 1e-4
+    )
 
 
 @pytest.mark.slow
 def test_dynamically_quantized_minilm_never_merges(server, name):
     server.upload(name, assets.minilm_int8())
     assert "DynamicQuantizeLinear" in server.batching(name)["reason"]
-    assert check_together(server, name, assets.minilm_int8(), [sentence(12, seed) for seed in range(8)]) == 8
+    assert (
+        check_together(server, name, assets.minilm_int8(), [models.sentence(12, seed) for seed in range(8)])
+        == 8
+    )
 
 
 @pytest.mark.slow
