@@ -216,7 +216,7 @@ class Folders:
             contents = await asyncio.to_thread(source.read)
             await asyncio.to_thread(source.watch, contents.files, began_ns)
             _check_not_emptied(source, contents, registry.versions(name))
-        except errors.OpserveError as error:
+        except Exception as error:
             newest = max(registry.versions(name), default=1)
             return registry.fail(registry.announce(name, newest, "path"), error)
         entries = [registry.announce(name, number, "path") for number in sorted(contents.versions)[::-1]]

@@ -129,7 +129,10 @@ def describe(model: Model, given: Config | None) -> Config:
     config.platform, config.backend = (
         ("ensemble", "") if model.pipeline else ("onnxruntime_onnx", "onnxruntime")
     )
-    config.max_batch_size = (model.batching.max_batch_size or _REPORTED_BATCH_SIZE) if model.batched else 0
+    # perf_analyzer cannot fill an input that has nothing but a batch axis.
+    has_bare_input = any(spec.shape == (-1,) and not spec.hidden for spec in model.inputs)
+    batched = model.batched and (config.max_batch_size > 0 or not has_bare_input)
+    config.max_batch_size = (model.batching.max_batch_size or _REPORTED_BATCH_SIZE) if batched else 0
     if not model.pipeline:
         config.default_model_filename = config.default_model_filename or "model.onnx"
     for listed, specs in ((config.input, model.inputs), (config.output, model.outputs)):
@@ -137,7 +140,7 @@ def describe(model: Model, given: Config | None) -> Config:
         for spec in specs:
             if spec.name in named or not spec.hidden:
                 entry = named[spec.name] if spec.name in named else listed.add(name=spec.name)
-                _describe_tensor(entry, spec, model.batched)
+                _describe_tensor(entry, spec, batched)
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
         if given is None:
@@ -154,7 +157,7 @@ def describe(model: Model, given: Config | None) -> Config:
     elif model.state:
         config.sequence_batching.max_sequence_idle_microseconds = int(model.state.idle_seconds * 1e6)
     elif config.HasField("dynamic_batching") or (
-        model.batched and model.merging()[0] and not config.HasField("sequence_batching")
+        batched and model.merging()[0] and not config.HasField("sequence_batching")
     ):
         config.dynamic_batching.max_queue_delay_microseconds = int(model.batching.max_queue_delay_ms * 1000)
     return config

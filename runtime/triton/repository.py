@@ -78,7 +78,7 @@ def read(source: Path, other_config: Path | None = None) -> Contents:
         return Contents({1: source}, {CONFIG: other_config} if other_config else {})
     folders = _version_folders(source) or {1: source}
     path = other_config or source / CONFIG
-    if not os.path.exists(path):
+    if not os.path.lexists(path):
         extras = {LABELS: source / LABELS} if os.path.isfile(source / LABELS) else {}
         return Contents({number: _served_file(folders[number], "") for number in folders}, extras)
     config = schema.read(path)

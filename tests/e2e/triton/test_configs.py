@@ -75,10 +75,10 @@ def test_reshape_and_unlisted_outputs(served):
     }
 
 
-def test_a_request_built_from_the_reported_config_is_taken(served, name):
+def test_an_input_of_one_value_a_row_is_also_taken_as_a_column(served, name):
     served.upload(name, gather())
-    (tensor,) = served.json(f"/v2/models/{name}/config")["input"]
-    assert (tensor["dims"], tensor["reshape"]) == ([1], {"shape": []})
+    config = served.json(f"/v2/models/{name}/config")
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1])
     assert served.infer(name, {"x": np.int64([[1], [0]])})["y"].tolist() == [[2, 3], [0, 1]]
 
 

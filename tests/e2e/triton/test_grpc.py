@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.e2e.triton.support import ZERO, Client, GrpcServer, put
 from tests.harness import eventually
-from tests.models import floats, parse, plus
+from tests.models import floats, parse, plus, spin
 
 Status = health_pb2.HealthCheckResponse
 INTEGERS = {
@@ -139,6 +139,14 @@ def test_a_cancelled_stream_leaves_nothing_behind(client, served):
     eventually(lambda: served.devices()[0]["queue_depth"] == 0)
     assert client.call("plain", ZERO).as_numpy("y").item() == 1
     assert "Traceback" not in served.log
+
+
+def test_a_call_past_its_deadline_counts_as_cancelled(client, served, name):
+    served.upload(name, spin())
+    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+        client.call(name, {"turns": np.int64([20_000])}, client_timeout=0.3)
+    eventually(lambda: served.metric("opserve_requests_total", model=name, status="499") == 1)
+    assert client.call(name, {"turns": np.int64([1])}).as_numpy("y").item() == 1
 
 
 def test_standard_health(channel):

@@ -15,6 +15,7 @@ from tests.e2e.triton.support import (
     Client,
     GrpcServer,
     amount,
+    ensemble,
     entries,
     put,
     reason,
@@ -56,6 +57,15 @@ def roll_back_by_removing_a_version(server, root, scratch):
         (root / "versioned/2").rmdir()
         eventually(lambda: seen[-1] == (1, 1))
     assert set(seen) == {(1, 1), (2, 2)}
+
+
+def overwrite_the_step_of_an_ensemble(server, root, scratch):
+    put(root, "outer", None, ensemble("inner"))
+    eventually(lambda: amount(server, "outer"))
+    with traffic(server, "outer", callers=1) as seen:
+        put(root, "inner", plus(2))
+        eventually(lambda: (1, 2) in seen)
+    assert set(seen) == {(1, 1), (1, 2)}
 
 
 def copy_in_two_halves(name, file, whole, cut, cause, check):
@@ -122,6 +132,7 @@ def test_a_watched_folder(served, repository, tmp_path):
         "stalled_config",
         "cluttered",
         "resting",
+        "inner",
     ):
         put(repository, name, plus(1), CONFIG)
         assert served.post(f"/v2/repository/models/{name}/load").status_code == 200
@@ -139,6 +150,7 @@ def test_a_watched_folder(served, repository, tmp_path):
         stall_with_the_file_open,
         keep_a_log_and_a_loop_beside_the_model,
         stay_unloaded,
+        overwrite_the_step_of_an_ensemble,
     ]
     together(lambda scenario: scenario(served, repository, tmp_path), scenarios)
 
