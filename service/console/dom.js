@@ -29,6 +29,13 @@ function patch(old, fresh) {
   else [...fresh.childNodes].forEach((child, index) => patch(old.childNodes[index], child));
 }
 
+/** Gives a select its `[value, label]` options. It shows `chosen`, or else the first. */
+export function setOptions(select, options, chosen = select.value) {
+  refill(select, options.map(([value, label]) => h("option", { value }, label)));
+  const index = Math.max(0, options.findIndex(([value]) => value === chosen));
+  if (select.selectedIndex !== index) select.selectedIndex = index;
+}
+
 /** A heading that begins with `>` marks a column of numbers. */
 export function table(headings, rows) {
   const cell = (tag, content, column) => h(headings[column].startsWith(">") ? `${tag}.number` : tag, content);

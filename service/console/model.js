@@ -2,7 +2,7 @@
 
 import { call, json, modelPath } from "./api.js";
 import { batchingTab } from "./batching.js";
-import { action, byId, confirmed, fill, h, problem, refill } from "./dom.js";
+import { action, byId, confirmed, fill, h, problem, refill, setOptions } from "./dom.js";
 import { bytes, duration, NONE, number, shape } from "./format.js";
 import { graphTab } from "./graph.js";
 import { profileTab } from "./profile.js";
@@ -54,15 +54,14 @@ export function modelPage(model, refresh) {
   const tabs = new Map();
 
   function update({ traffic }, versions, route) {
-    const options = versions.map(({ version }) =>
-      h("option", { value: version, defaultSelected: version === model.version }, `Version ${version}`),
-    );
-    refill(picker, options);
+    setOptions(picker, versions.map(({ version }) => [version, `Version ${version}`]), model.version);
     if (!isReady) return;
     if (traffic) refill(tiles, trafficTiles(traffic));
     const current = TABS.has(route.tab) ? route.tab : "profile";
-    const link = ([tab, [label]]) =>
-      h("a", { href: linkTo({ ...route, model: model.name, tab }), ariaCurrent: tab === current ? "page" : null }, label);
+    const link = ([tab, [label]]) => {
+      const href = linkTo({ ...route, model: model.name, tab });
+      return h("a", { href, ariaCurrent: tab === current ? "page" : null }, label);
+    };
     refill(links, [...TABS].map(link));
     if (!tabs.has(current)) tabs.set(current, TABS.get(current)[1](path, model));
     const tab = tabs.get(current);

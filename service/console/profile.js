@@ -1,7 +1,7 @@
 // Where a model's time goes: by op type, by node, and against another version.
 
 import { call, json } from "./api.js";
-import { action, bar, fill, h, problem, refill, save, table } from "./dom.js";
+import { action, bar, fill, h, problem, refill, save, setOptions, table } from "./dom.js";
 import { duration, number, percent, shape } from "./format.js";
 
 const REFRESH_MS = 5000;
@@ -37,7 +37,7 @@ export function profileTab(path, model) {
       if (turn === latest) loadedAt = Date.now();
     }
   }
-  const report = (error) => fill(outlet, problem(error));
+  const showProblem = (error) => fill(outlet, problem(error));
   const live = action("button", "Live samples", outlet, () => load(false));
   const measure = action("button.primary", "Measure now", outlet, () => load(true));
   const trace = action("button", "Download trace", outlet, async () => {
@@ -46,15 +46,15 @@ export function profileTab(path, model) {
   });
   trace.title = "A Chrome trace, which Perfetto opens";
   live.hidden = trace.hidden = true;
-  baseline.onchange = () => load(isMeasured).catch(report);
+  baseline.onchange = () => load(isMeasured).catch(showProblem);
 
   function update(isOpening, versions) {
     const others = versions.filter((each) => each.state === "READY" && each.version !== model.version);
-    const option = ({ version }) => h("option", { value: version }, `Against version ${version}`);
-    refill(baseline, h("option", { value: "" }, "Compare with…"), others.map(option));
+    const options = others.map(({ version }) => [version, `Against version ${version}`]);
+    setOptions(baseline, [["", "Compare with…"], ...options]);
     baseline.hidden = !others.length;
     const isStale = Date.now() - loadedAt > (isOpening ? 0 : REFRESH_MS);
-    if (isStale && !isMeasured) load(false, { background: true }).catch(report);
+    if (isStale && !isMeasured) load(false, { background: true }).catch(showProblem);
   }
 
   const toolbar = h("div.toolbar", summary, baseline, live, trace, canMeasure && measure);
@@ -114,7 +114,7 @@ function comparisonCard({ baseline_version, baseline_runs, baseline_batch_rows, 
   const bars = (op) => [bar(op.baseline_seconds / longest, "baseline"), bar(op.seconds / longest, op.category)];
   return card(
     "comparison",
-    [title, h("small", ` at batch size ${number(baseline_batch_rows)}, in grey`)],
+    [title, h("small", ` at batch size ${number(baseline_batch_rows)}`, h("span", ", in grey"))],
     table(
       ["Op type", "", `>Version ${baseline_version}`, ">This", ">Change", ">Ratio"],
       [row(h("strong", "Whole run"), "", run), ...ops.map((op) => row(opType(op), bars(op), op))],

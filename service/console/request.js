@@ -5,7 +5,7 @@ import { action, bar, fill, h, save } from "./dom.js";
 import { bytes, duration, number, shape } from "./format.js";
 import { editable, extremes, parseTensors } from "./tensors.js";
 
-const PREVIEW_CHARS = 600;
+const PREVIEW_CHARS = 360;
 
 export function requestTab(path, model) {
   const [outlet, hint] = [h("div"), h("small.grow")];
