@@ -33,7 +33,12 @@ def show(
         if request
         else inputs.parse_requests(client.call("GET", f"{target.path}/example"))
     )[0]
-    bodies, notes = _bodies(target, example, batch_sizes, as_json)
+    try:
+        bodies, notes = _bodies(target, example, batch_sizes, as_json)
+    except InvalidError as error:
+        if request:
+            raise
+        raise InvalidError(f"the example does not run, so give inputs with --request: {error}") from None
     rows, outcomes = [], []
     with terminal.steps() as progress:
         task = progress.add_task("Warming up", total=len(bodies) * len(concurrencies))

@@ -22,6 +22,8 @@ class Address:
 
 
 def model_path(name: str, version: str | None = None) -> str:
+    if "/" in name or name in (".", ".."):
+        raise InvalidError(f"'{name}' cannot name a model: it would be read as a path")
     return f"/v2/models/{quote(name, safe='', errors='replace')}" + (
         f"/versions/{version}" if version else ""
     )
@@ -87,6 +89,7 @@ def _refusal(reply: httpx.Response) -> OpserveError:
         return OpserveError(f"{reply.url} answered {reply.status_code} {reply.reason_phrase}")
     if reply.status_code == 401:
         message = f"{message.partition(';')[0]}; give --api-key or --admin-key"
+    message = message.replace("send an inference request, or PUT an example", "give inputs with --request")
     return InvalidError(message) if reply.status_code == 400 else OpserveError(message)
 
 

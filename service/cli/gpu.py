@@ -1,4 +1,4 @@
-"""`opserve install-gpu`. Both builds of onnxruntime own the same files, so one goes before the other comes."""
+"""`opserve install-gpu`. Both builds of onnxruntime own the same files, so one must go first."""
 
 import os
 import shlex

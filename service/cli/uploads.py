@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import InvalidError
+from runtime.models.archives import is_archive
 from service.cli import terminal
 from service.cli.client import Address, Client, model_path
 
@@ -75,7 +76,7 @@ def _model_files(model: Path) -> dict[str, Path]:
     if model.exists() and not model.is_file():
         raise InvalidError(f"'{model}' is neither a file nor a folder")
     with model.open("rb") as file:
-        if not model.stat().st_size:
+        if not model.stat().st_size or is_archive(model):
             return {}
         # Most models are spared the parsing, which holds all their weights in memory.
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -86,7 +87,7 @@ def _model_files(model: Path) -> dict[str, Path]:
     try:
         proto = intake.parse(model)
     except InvalidError:
-        return {}  # An archive, or else the server says what it is.
+        return {}  # The server says what it is.
     files = {}
     for location in intake.external_sizes(proto):
         folders = model.parent, model.resolve().parent
