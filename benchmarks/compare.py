@@ -66,7 +66,7 @@ def table(names: Sequence[str], rows: Mapping[str, tuple[Workload, Outcomes]]) -
         rates = {name: result.rate for name, result in results.items() if result.rate}
         ratios = {name: rates[subject] / rates[name] for name in others if {name, subject} <= rates.keys()}
         cells = [label, *(number(rates[name]) if name in rates else outcomes.get(name, "") for name in names)]
-        cells += [f"{ratios[name]:.2f}" if name in ratios else "" for name in others]
+        cells += [f"{ratios[name]:#.3g}" if name in ratios else "" for name in others]
         if PEER in names:
             met = PEER in ratios and ratios[PEER] >= workload.target and is_clean(outcomes[subject])
             cells.append(f"{workload.target} {'met' if met else 'missed'}" if PEER in ratios else "")

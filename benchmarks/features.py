@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.calls import json_request
+from benchmarks.calls import WrongAnswerError, json_request
 from benchmarks.contenders import (
     Contender,
     Cores,
@@ -19,8 +19,11 @@ from benchmarks.contenders import (
     opserve_serving,
 )
 from benchmarks.workloads import IMAGE, SMALL, TEXT, Workload, noise
+from runtime.graphs import layouts
 
-INT8_TOLERANCE = 0.25
+INT8_TOLERANCE = 0.05
+TO_NHWC = {"from": "NCHW", "to": "NHWC"}
+IMAGES = Workload("identity", noise(8, 3, 224, 224), 4, "binary")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def quantized(workload: Workload, cores: Cores) -> Iterator[Measure]:
         }
         report = manage(server, "POST", f"/v2/models/{workload.model}/quantize", json=body).json()
         if not report.get("version"):
-            raise RuntimeError(f"no INT8 version was made: {report}")
+            raise WrongAnswerError(f"no INT8 version was made: {report}")
         print(f"INT8 error reported by the server, on random images: {report['error']}\n")
         yield checked(server, workload, cores, tolerance=2 * INT8_TOLERANCE)
 
@@ -55,15 +58,22 @@ def quantized(workload: Workload, cores: Cores) -> Iterator[Measure]:
 @contextmanager
 def reformatted(workload: Workload, cores: Cores) -> Iterator[Measure]:
     # The Transpose model only supplies the expected answers.
-    route = replace(workload, model="to-nhwc", path="/v2/reformat", parameters={"from": "NCHW", "to": "NHWC"})
+    route = replace(workload, model="to-nhwc", path="/v2/reformat", parameters=TO_NHWC)
     with on_opserve(route, cores) as measure:
         yield measure
 
 
 @contextmanager
-def copied(workload: Workload, cores: Cores) -> Iterator[Measure]:
+def converted(workload: Workload, cores: Cores) -> Iterator[Measure]:
     source = workload.inputs()[0]["x"]
-    yield in_process(partial(np.copyto, np.empty_like(source), source), 1, cores)
+    convert = partial(layouts.convert, source, layouts.parse_conversion(TO_NHWC))
+    np.testing.assert_array_equal(convert(), source.transpose(0, 2, 3, 1))
+    yield in_process(convert, 1, cores)
+
+
+@contextmanager
+def copied(workload: Workload, cores: Cores) -> Iterator[Measure]:
+    yield in_process(workload.inputs()[0]["x"].copy, 1, cores)
 
 
 PROFILING = {"profiling on": on_opserve, "profiling off": partial(on_opserve, arguments=["--no-profiling"])}
@@ -71,10 +81,8 @@ PROFILING = {"profiling on": on_opserve, "profiling off": partial(on_opserve, ar
 FEATURES = {
     "batching": Feature(TEXT, {"auto": on_opserve, "off": unbatched}),
     "int8": Feature(IMAGE, {"INT8": quantized, "FP32": on_opserve}),
-    "reformat": Feature(
-        Workload("identity", noise(8, 3, 224, 224), 4, "binary"),
-        {"NCHW to NHWC": reformatted, "identity model": on_opserve, "memory copy": copied},
-    ),
+    "reformat": Feature(IMAGES, {"NCHW to NHWC": reformatted, "identity model": on_opserve}),
+    "reformat-in-process": Feature(IMAGES, {"NCHW to NHWC": converted, "memory copy": copied}),
     "profiling-small": Feature(SMALL, PROFILING, is_long=True),
     "profiling-text": Feature(TEXT, PROFILING, is_long=True),
 }

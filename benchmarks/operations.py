@@ -16,6 +16,8 @@ from benchmarks.workloads import IMAGE, SMALL, TEXT, WIDE, Workload
 
 SERVING = {"opserve": opserve_serving, PEER: triton_serving}
 IDLE_SECONDS = 10
+# opserve keeps the process that inspects uploads for 10 s after the last.
+QUIET_DOWN_SECONDS = 15
 
 Figures = dict[str, float]
 
@@ -63,18 +65,21 @@ def start_up(name: str, cores: Cores) -> Figures:
 def at_rest(workload: Workload, name: str, cores: Cores) -> Figures:
     with SERVING[name](workload, cores) as server, httpx.Client(timeout=60, trust_env=False) as client:
         calls.check(server, workload, calls.prepare(workload))
-        time.sleep(IDLE_SECONDS / 2)
+        time.sleep(QUIET_DOWN_SECONDS)
         root = psutil.Process(server.pid)
-        tree = [root, *root.children(recursive=True)]
+
+        def tree() -> list[psutil.Process]:
+            return [root, *root.children(recursive=True)]
 
         def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in tree)
+            # A child's time passes to its parent when it ends.
+            return sum(sum(process.cpu_times()[:4]) for process in tree())
 
         before = cpu_seconds()
         time.sleep(IDLE_SECONDS)
         figures = {
             "idle CPU, % of a core": (cpu_seconds() - before) / IDLE_SECONDS * 100,
-            "idle memory (PSS), MB": sum(process.memory_full_info().pss for process in tree) / 1e6,
+            "idle memory (PSS), MB": sum(process.memory_full_info().pss for process in tree()) / 1e6,
         }
         scrape = partial(client.get, server.metrics_url, headers={"Accept-Encoding": "identity"})
         figures["/metrics scrape, ms"] = median(seconds_taken(scrape) for _ in range(5)) * 1e3
