@@ -9,8 +9,11 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # pip stays outside the environment that is shipped.
 RUN python3 -m venv /opt/pip && python3 -m venv --without-pip /opt/opserve
 COPY deploy/image/requirements.txt /source/
+# Then drop what Python never loads: test suites, C++ sources, and the engine's second copy, for C programs.
 RUN /opt/pip/bin/pip --python /opt/opserve/bin/python install --no-deps -r /source/requirements.txt \
-    && find /opt/opserve/lib/*/site-packages/numpy -type d -name tests -prune -exec rm -r {} +
+    && cd /opt/opserve/lib/*/site-packages \
+    && find numpy -type d -name tests -prune -exec rm -r {} + \
+    && rm -rf onnx/backend/test simdjson/*.cpp simdjson/*.h onnxruntime/capi/libonnxruntime.so.*
 COPY pyproject.toml README.md /source/
 COPY runtime /source/runtime
 COPY service /source/service

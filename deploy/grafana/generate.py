@@ -153,9 +153,8 @@ def ops() -> list[Any]:
     by_op, by_version = rate(ESTIMATED, BOTH, "op_type"), "model, version"
     estimate = "All run time, divided among op types as it was in the profiled runs."
     rows = over_range("opserve_batch_rows_sum", by_version)
-    per_row = (
-        f"{over_range(ESTIMATED, f'{by_version}, op_type')} / ignoring (op_type) group_left ({rows} > 0)"
-    )
+    seconds = over_range(ESTIMATED, f"{by_version}, op_type")
+    per_row = f"{seconds} / ignoring (op_type) group_left () ({rows} > 0)"
     return [
         bars(
             "Top op types",

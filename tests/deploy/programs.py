@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import time
 
 import httpx
 import onnx.parser
@@ -27,13 +26,6 @@ def run(name, *arguments, **options):
     if done.returncode:
         raise RuntimeError(f"{name} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
     return done.stdout
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return result
 
 
 def client(url, key="", **options):

@@ -2,14 +2,14 @@
 
 import base64
 import ssl
-import sys
 from contextlib import ExitStack
 
 import pytest
 import yaml
 
 from benchmarks.processes import answers, free_ports, running
-from tests.deploy.programs import DEPLOY, client, eventually, program, run
+from tests.deploy.programs import DEPLOY, client, program, run
+from tests.harness import Server, eventually
 
 pytestmark = pytest.mark.deploy
 CHART = DEPLOY / "helm/opserve"
@@ -182,22 +182,11 @@ def test_replicas_without_a_shared_store_are_refused(tmp_path):
 
 def test_the_server_takes_the_pods_arguments_and_answers_its_probes(tmp_path):
     (container,) = rendered(tmp_path, "plain")["Deployment"]["spec"]["template"]["spec"]["containers"]
-    (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
-    command = [
-        sys.executable,
-        "-m",
-        "service",
-        *container["args"],
-        f"--store={tmp_path}/store",
-        "--drain-seconds=0",
-    ]
-    env = {entry["name"]: entry["name"].lower() for entry in container["env"]} | {"OPSERVE_PORT": str(port)}
-    with (
-        running(command, answers(url + container["startupProbe"]["httpGet"]["path"]), env=env),
-        client(url) as http,
-    ):
+    command, *options = container["args"]
+    env = {entry["name"]: entry["name"].lower() for entry in container["env"]}
+    assert command == "serve"
+    with Server(*options, f"--store={tmp_path}/store", "--drain-seconds=0", env=env) as server:
         # The kubelet sends no key.
-        for probe in ("readinessProbe", "livenessProbe"):
-            assert http.get(container[probe]["httpGet"]["path"]).status_code == 200
-        assert http.get("/metrics").status_code == 401
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert server.status(container[probe]["httpGet"]["path"]) == 200
+        assert server.status("/metrics") == 401

@@ -5,13 +5,14 @@ import re
 import shutil
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 import yaml
 
 from benchmarks.processes import answers, free_ports, opserve, running
-from tests.deploy.programs import DEPLOY, adder, call_adder, client, eventually, program, run
+from tests.deploy.programs import DEPLOY, adder, call_adder, client, program, run
+from tests.harness import eventually
 
 pytestmark = pytest.mark.deploy
 KEY = "key-for-prometheus"
@@ -21,9 +22,7 @@ ALERTS = [
     for group in yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
     for rule in group["rules"]
 ]
-GPU_ONLY = re.compile(
-    "opserve_device_utilization_ratio|opserve_device_memory_bytes|opserve_cpu_fallback_nodes"
-)
+GPU_ONLY = re.compile("opserve_device_utilization_ratio|opserve_cpu_fallback_nodes")
 VARIABLES = {"$model": ".*", "$device": ".*", "$__rate_interval": "1m", "$__range": "30m"}
 
 
@@ -108,7 +107,8 @@ def test_every_dashboard_and_alert_query_returns_data(prometheus):
                 empty.append(name)
         return empty
 
-    eventually(lambda: not without_data())
+    with suppress(AssertionError):
+        eventually(lambda: not without_data())
     assert without_data() == []
     assert eventually(lambda: series(prometheus, 'opserve_requests_total{model="demo", status="200"} > 0'))
 
@@ -118,7 +118,7 @@ def test_prometheus_evaluates_the_alerts(prometheus):
         (group,) = prometheus.get("/rules").json()["data"]["groups"]
         return {rule["name"]: rule["health"] for rule in group["rules"]}
 
-    assert eventually(lambda: health() == {alert["alert"]: "ok" for alert in ALERTS}), health()
+    assert eventually(lambda: health() == {alert["alert"]: "ok" for alert in ALERTS})
 
 
 def test_each_alert_has_a_passing_unit_test():
