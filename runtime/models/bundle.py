@@ -66,6 +66,10 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     path = PurePosixPath(relative.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in relative:
         raise InvalidError(f"{what} '{relative[:200]}' must be a relative path within the model's folder")
-    if len(path.parts) > 32 or any(len(part.encode(errors="replace")) > 255 for part in path.parts):
+    if (
+        len(path.parts) > 32
+        or len(relative.encode(errors="replace")) > 1024
+        or any(len(part.encode(errors="replace")) > 255 for part in path.parts)
+    ):
         raise InvalidError(f"{what} '{relative[:200]}' is too long a path")
     return folder / path

@@ -11,9 +11,15 @@ from runtime.errors import InvalidError
 from runtime.graphs.files import is_external, is_ort_format, read_model
 from runtime.graphs.walk import all_tensors, tensor_bytes
 from runtime.models import archives, formats
-from runtime.models.bundle import CONFIG, MANIFEST, MANIFEST_FORMAT, Bundle, Manifest, inside
+from runtime.models.bundle import CONFIG, MANIFEST, MANIFEST_FORMAT, Bundle, Manifest, Settings, inside
+from runtime.models.model import Batching
+from runtime.tensors import from_binary
 
 _SUFFIXES = (".onnx", ".ort")
+
+
+class _Format(msgspec.Struct):
+    format: int = MANIFEST_FORMAT
 
 
 def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
@@ -32,7 +38,7 @@ def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
 
 
 def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[Bundle, list[Path]]:
-    """Copies a model with its external data, and `extras` by their names. Also returns where data was sought."""
+    """Copies a model with its external data, and `extras` by name. Also returns where data was sought."""
     folder.mkdir()
     copy, sources = None, dict(extras)
     sought: list[Path] = []
@@ -93,12 +99,22 @@ def _read_manifest(path: Path) -> Manifest:
     if not path.is_file():
         return Manifest()
     try:
-        manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        content = path.read_bytes()
+        if (found := msgspec.json.decode(content, type=_Format).format) > MANIFEST_FORMAT:
+            raise InvalidError(f"it has format {found}, which needs a newer opserve")
+        manifest = msgspec.json.decode(content, type=Manifest)
+        _check_settings(manifest.settings)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidError) as error:
         raise InvalidError(f"the archive's {MANIFEST} is not valid: {error}") from None
-    if manifest.format > MANIFEST_FORMAT:
-        raise InvalidError(f"the archive has format {manifest.format}, which needs a newer opserve")
     return manifest
+
+
+def _check_settings(settings: Settings) -> None:
+    """What the routes check of the settings that they take."""
+    msgspec.convert(settings.batching, Batching)
+    links = settings.state.links if settings.state else ()
+    for each in (*(settings.example or ()), *(link.initial for link in links)):
+        from_binary(each.name, each.datatype, each.shape, each.data).array()
 
 
 def _find_model(folder: Path) -> Path | None:

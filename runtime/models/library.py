@@ -1,4 +1,4 @@
-"""Uploads and settings: written to the store before they are acknowledged, and picked up from other replicas."""
+"""Uploads and settings: stored before they are acknowledged, and picked up from other replicas."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,30 @@ from runtime.models.bundle import Bundle, Settings
 from runtime.models.catalog import unknown
 from runtime.models.loading import LOAD_SECONDS, Loader, Version, configured
 from runtime.models.registry import Registry
-from runtime.store.store import RECORD, SETTING_FIELDS, Listing, Record, Store, StoreDownError, alias
+from runtime.store.store import (
+    MAX_VERSION,
+    RECORD,
+    SETTING_FIELDS,
+    Listing,
+    Record,
+    Store,
+    StoreDownError,
+    alias,
+)
 
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[^\W_][\w.+() -]*(?<! )")
 _MAX_NAME_BYTES = 200
 _LOOKUP_SECONDS = 2.0
+
+
+def _after(name: str, number: int) -> int:
+    if number >= MAX_VERSION:
+        raise errors.ConflictError(
+            f"'{name}' has used the highest version number; name a free one in the path"
+        )
+    return number + 1
 
 
 class Library:
@@ -50,7 +67,8 @@ class Library:
     def check_writable(self, name: str) -> None:
         if self._registry.origin(name) == "path":
             raise errors.ConflictError(
-                f"model '{name}' is served from a PATH or a load request, which are never written to; use another name"
+                f"model '{name}' is served from a PATH or a load request, which are never written to; "
+                "use another name"
             )
         if not _NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES or name == "stats":
             raise errors.InvalidError(
@@ -97,7 +115,7 @@ class Library:
                         await self._loader.host(version)
                         await self._registry.publish(version, "store")
                         return version
-                    await self._check_same(name, number or 0, bundle)
+                    await self._check_same(name, number or _after(name, MAX_VERSION), bundle)
         finally:
             if version is None:
                 await scratch.remove(folder)
@@ -159,7 +177,7 @@ class Library:
         return settings
 
     async def list_store(self) -> bool:
-        """Takes a listing that begins after this call; callers share one. Returns whether the store answered."""
+        """Takes a listing that begins after this call; callers share one. False if the store is down."""
         self._next_listing = self._next_listing or self._background.start(self._list())
         return await asyncio.shield(self._next_listing)
 
@@ -291,7 +309,7 @@ class Library:
         with contextlib.suppress(errors.OpserveError):
             parent = parent or self._registry.loaded(name)
         inherited = parent.settings.inheritable() if parent else Settings()
-        expected = number or max(self._registry.versions(name), default=0) + 1
+        expected = number or _after(name, max(self._registry.versions(name), default=0))
         version = await self._loader.prepare(
             name, expected, folder, bundle, bundle.manifest.settings.over(inherited)
         )

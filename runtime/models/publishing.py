@@ -81,7 +81,14 @@ class Publisher:
                 pipeline=Pipeline(tuple(steps), pipeline.outputs),
                 members=tuple(members),
             )
-        return await asyncio.to_thread(_pack, files, manifest, folder)
+        try:
+            archive = await asyncio.to_thread(_pack, files, manifest, folder)
+        except FileNotFoundError:
+            archive = None
+        # A version leaves the registry before its files are removed.
+        if archive is None or version.base.key not in self._registry.by_key:
+            raise errors.NotFoundError(f"{version.base.title} was removed while it was being exported")
+        return archive
 
     async def replace_weights(self, parent: Version, name: str, weights: Path) -> Version:
         async with self._scratch.temporary() as folder:
@@ -137,7 +144,7 @@ class Publisher:
         return next((each for each in loaded if each and each.bundle.digest == digest), None)
 
     async def _install_members(self, bundle: Bundle, folder: Path, depth: int) -> Path:
-        """Installs an exported pipeline's models; returns the pipeline alone, pinned to their numbers here."""
+        """Installs an exported pipeline's models; returns the pipeline alone, pinned to their numbers."""
         manifest = bundle.manifest
         if not manifest.pipeline or depth >= MAX_DEPTH or len(manifest.members) > MAX_STEPS:
             raise errors.InvalidError(

@@ -72,9 +72,7 @@ class FolderObjects:
     def _place(self, key: str, content: bytes | Path, exclusive: bool) -> None:
         staged, target = self._root / STAGING / secrets.token_hex(16), self._root / key
         for folder in (staged.parent, target.parent):
-            if not folder.is_dir():
-                folder.mkdir(parents=True, exist_ok=True)
-                _sync(folder.parent)
+            _make(folder)
         try:
             if isinstance(content, Path):
                 shutil.copyfile(content, staged)
@@ -85,6 +83,13 @@ class FolderObjects:
             _sync(target.parent)
         finally:
             staged.unlink(missing_ok=True)
+
+
+def _make(folder: Path) -> None:
+    if not folder.is_dir():
+        _make(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
 
 
 def _sync(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The store's format, which docs/store.md describes. What a release has written, every later one must open."""
+"""The store's format; see docs/store.md. What a release has written, every later one must open."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ Listing = dict[str, dict[int, dict[str, str]]]
 
 
 class Record(msgspec.Struct, omit_defaults=True):
-    """Creating it commits a version. A deleted version keeps an empty one, so its number stays taken."""
+    """Creating it commits a version. A deleted version keeps an empty file, so its number stays taken."""
 
     blob: str | None = None
     digest: str = ""
@@ -72,7 +72,7 @@ class Store:
         self._is_marked = False
 
     async def check_format(self) -> None:
-        """Raises for a store that this release must not touch. One that is down is checked when it is back."""
+        """Raises for a store that this release must not touch. One that is down is checked later."""
         with contextlib.suppress(StoreDownError, TimeoutError):
             await asyncio.wait_for(self._attempt(self._is_known_format), 2)
 
@@ -124,8 +124,8 @@ class Store:
     def _read(self, key: str, kind: type[T]) -> T | None:
         content = self._objects.read(key)
         try:
-            return None if content is None else msgspec.json.decode(content, type=kind)
-        except msgspec.DecodeError as error:
+            return None if content is None else msgspec.json.decode(content or b"{}", type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise errors.OpserveError(f"the store's '{key}' is damaged: {error}") from None
 
     def _is_known_format(self) -> bool:
@@ -167,7 +167,7 @@ class Store:
                 number += 1
         except OSError as error:
             # After any other error the record may exist all the same, and then it needs its blob.
-            if errors.is_disk_full(error):
+            if errors.is_disk_full(error) and self._objects.read(key) != content:
                 self._objects.delete(f"blobs/{record.blob}")
             raise
         self._objects.delete(f"blobs/{record.blob}")
@@ -177,7 +177,8 @@ class Store:
         record = self._read(_key(name, version, RECORD), Record)
         if not (record and record.blob):
             return False
-        self._objects.write(_key(name, version, RECORD), msgspec.json.encode(Record()))
+        # No bytes, so that a full disk can be relieved by deleting.
+        self._objects.write(_key(name, version, RECORD), b"")
         for key in (f"blobs/{record.blob}", *(_key(name, version, field) for field in SETTING_FIELDS)):
             self._objects.delete(key)
         return True
