@@ -75,7 +75,11 @@ class Access:
         is_own_page = host and origin_parts.netloc == host
         if origin and not is_own_page and origin_parts.hostname not in self._allowed_hosts:
             raise ForbiddenError(f"pages from '{origin[:200]}' may not call this server; see --allowed-hosts")
-        # A page can point its own name at this machine, and so pass for the same origin. It cannot know a key.
+        # Images and scripts are fetched without an Origin. A link shows the reply to the user alone.
+        is_embedded = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not origin
+        if is_embedded and headers.get("sec-fetch-dest") != "document":
+            raise ForbiddenError("another site's page may not embed this server's replies")
+        # A page can point its own name at this machine, and pass for the same origin. It cannot know a key.
         is_browser = origin or headers.get("user-agent", "").startswith("Mozilla/")
         if self._is_loopback or (is_browser and not self._api_key):
             is_known = (

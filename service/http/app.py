@@ -91,19 +91,25 @@ class _Failures:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_started = False
+        awaits_continue = any(name == b"expect" for name, _ in scope["headers"])
 
-        async def watched(message: Message) -> None:
+        async def read() -> Message:
+            nonlocal awaits_continue
+            awaits_continue = False
+            return await receive()
+
+        async def write(message: Message) -> None:
             nonlocal has_started
+            if awaits_continue and not has_started:
+                # The client may or may not send its body now, so the connection cannot be used again.
+                fields = [field for field in message["headers"] if field[0] != b"connection"]
+                message["headers"] = [*fields, (b"connection", b"close")]
             has_started = True
             await send(message)
 
         try:
-            await self._app(scope, receive, watched)
+            await self._app(scope, read, write)
         except Exception as error:
             if has_started:
                 raise
-            reply = error_reply(errors.as_failure(error))
-            if any(name == b"expect" for name, _ in scope["headers"]):
-                # The client may or may not send its body now, so the connection cannot be used again.
-                reply.headers += ((b"connection", b"close"),)
-            await ReplyResponse(reply)(scope, receive, send)
+            await ReplyResponse(error_reply(errors.as_failure(error)))(scope, read, write)

@@ -1,4 +1,4 @@
-"""Reads request bodies within their limits, whatever their Content-Type, and writes replies, for FastAPI routes."""
+"""For FastAPI routes: reads bodies within their limits, whatever their Content-Type, and writes replies."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,13 +11,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from runtime import errors
-from service.http import codec
+from service.http import codec, compression
 from service.http.exchange import Reply
 from service.http.front import Front
 
 T = TypeVar("T")
 
-MAX_SETTING_BYTES = 64 << 20
+MAX_SETTING_BYTES = 1 << 20
+# For the settings that hold tensors.
+MAX_EXAMPLE_BYTES = 64 << 20
 # All bodies in memory together may be this many times the limit for one.
 _BUFFERED_REQUESTS = 2
 _WRITE_BYTES = 1 << 20
@@ -44,14 +46,19 @@ def front_of(request: Request) -> Front:
     return front
 
 
+def limit_of(request: Request, max_bytes: int | None) -> int:
+    limit = front_of(request).settings.max_request_bytes
+    return min(limit, max_bytes or limit)
+
+
 async def read(request: Request, max_bytes: int | None = None) -> bytearray:
     front, body = front_of(request), bytearray()
-    limit = front.settings.max_request_bytes
+    all_bytes = max(_BUFFERED_REQUESTS * front.settings.max_request_bytes, 1 << 30)
     try:
-        async for chunk in _chunks(request, min(limit, max_bytes or limit)):
+        async for chunk in _chunks(request, limit_of(request, max_bytes)):
             body += chunk
             front.buffered_bytes += len(chunk)
-            if front.buffered_bytes > max(_BUFFERED_REQUESTS * limit, 1 << 30):
+            if front.buffered_bytes > all_bytes:
                 raise errors.UnavailableError("too many large requests are arriving at once")
     finally:
         front.buffered_bytes -= len(body)
@@ -60,10 +67,17 @@ async def read(request: Request, max_bytes: int | None = None) -> bytearray:
 
 async def read_json(request: Request, kind: type[T], max_bytes: int | None = MAX_SETTING_BYTES) -> T:
     """An empty body counts as an empty object."""
-    body = await read(request, max_bytes)
+    coding = compression.request_coding(request.headers.get("content-encoding", ""))
+    body: codec.Buffer = await read(request, max_bytes)
+    if coding:
+        body = await asyncio.to_thread(compression.inflate, body, coding, limit_of(request, max_bytes))
     return await asyncio.to_thread(
-        codec.parse_json, body if body.strip() else b"{}", msgspec.json.Decoder(kind, strict=False)
+        codec.parse_json, b"{}" if is_blank(body) else body, msgspec.json.Decoder(kind, strict=False)
     )
+
+
+def is_blank(body: codec.Buffer) -> bool:
+    return len(body) < 64 and bytes(body).strip() in (b"", b"{}")
 
 
 async def save(request: Request, target: Path) -> None:

@@ -1,21 +1,26 @@
 """The protocol's HTTP bodies: JSON, JSON followed by binary tensors, and one raw tensor."""
 
+import codecs
 import functools
 import json
 import math
+import threading
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from runtime.errors import InvalidError
+from runtime.errors import InvalidError, TooLargeError
 from runtime.models.model import Model
 from runtime.tensors import DTYPES, Shape, Tensor, from_binary, pack_strings
 from service.protocol import values
-from service.protocol.request import InferRequest, assemble, refuse_shared_memory
+from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
 
-T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 Buffer = bytes | bytearray | memoryview
+
+# All of a request's JSON but its tensors' data. This part becomes Python objects, of many times its size.
+MAX_OUTLINE_BYTES = 1 << 20
 
 
 class Input(msgspec.Struct, gc=False):
@@ -38,17 +43,75 @@ class Body(msgspec.Struct, gc=False):
     outputs: list[Output] | None = None
 
 
-_body_decoder = msgspec.json.Decoder(Body, strict=False)
+class Decoder(Protocol[T_co]):
+    def decode(self, text: Buffer, /) -> T_co: ...
 
 
-def parse_json(text: Buffer, decoder: msgspec.json.Decoder[T]) -> T:
+_NULL = msgspec.Raw(b"null")
+
+
+class _UnreadInput(msgspec.Struct, gc=False):
+    name: msgspec.Raw
+    datatype: msgspec.Raw
+    shape: msgspec.Raw
+    data: msgspec.Raw = _NULL
+    parameters: msgspec.Raw = _NULL
+
+    def __post_init__(self) -> None:
+        """msgspec checks a list's length only at its end, when the memory is spent."""
+        _large_decoder.inputs += 1
+        check_counts(_large_decoder.inputs, 0)
+
+
+class _UnreadBody(msgspec.Struct, gc=False):
+    """A large body as views of its text, so that its parts can be measured before they are read."""
+
+    inputs: list[_UnreadInput]
+    id: msgspec.Raw = _NULL
+    parameters: msgspec.Raw = _NULL
+    outputs: msgspec.Raw = _NULL
+
+
+class _LargeDecoder(threading.local):
+    inputs = 0
+
+    def decode(self, text: Buffer) -> Body:
+        self.inputs = 0
+        unread = msgspec.json.decode(text, type=_UnreadBody)
+        data = [each.data for each in unread.inputs]
+        parts = [unread.id, unread.parameters, unread.outputs]
+        for each in unread.inputs:
+            each.data = _NULL
+            parts += each.name, each.datatype, each.shape, each.parameters
+        if sum(map(len, parts)) > MAX_OUTLINE_BYTES:
+            raise TooLargeError(
+                f"the request's names, shapes and parameters exceed the limit of {MAX_OUTLINE_BYTES} bytes"
+            )
+        body = _decoder.decode(msgspec.json.encode(unread))
+        for entry, own in zip(body.inputs, data, strict=True):
+            entry.data = own
+        return body
+
+
+_decoder = msgspec.json.Decoder(Body, strict=False)
+_large_decoder = _LargeDecoder()
+
+
+def _as_utf8(text: bytes) -> bytes:
+    encoding = json.detect_encoding(text)
+    return (
+        text.removeprefix(codecs.BOM_UTF8) if encoding.startswith("utf-8") else text.decode(encoding).encode()
+    )
+
+
+def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
     """Takes JSON as people save it, byte-order mark included, and NaN and Infinity within tensor data."""
     try:
         try:
             return decoder.decode(text)
-        except msgspec.DecodeError:
-            text = bytes(text)
-            return decoder.decode(values.with_stand_ins(text.decode(json.detect_encoding(text)).encode()))
+        except (msgspec.DecodeError, UnicodeError):
+            pass
+        return decoder.decode(values.with_stand_ins(_as_utf8(bytes(text))))
     except msgspec.ValidationError as error:
         raise InvalidError(f"the request is not valid: {error}") from None
     except RecursionError:
@@ -67,7 +130,7 @@ def parse_json(text: Buffer, decoder: msgspec.json.Decoder[T]) -> T:
 def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
     """`json_bytes` is the Inference-Header-Content-Length header."""
     if json_bytes is None:
-        return read_body(parse_json(body, _body_decoder))
+        return read_body(parse_json(body, _decoder if len(body) <= MAX_OUTLINE_BYTES else _large_decoder))
     if json_bytes == 0:
         return InferRequest([_raw_input(body, model)], binary=True)
     if json_bytes > len(body):
@@ -75,7 +138,8 @@ def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
             f"Inference-Header-Content-Length is {json_bytes}, but the body has {len(body)} bytes"
         )
     view = memoryview(body)
-    return read_body(parse_json(view[:json_bytes], _body_decoder), view[json_bytes:])
+    decoder: Decoder[Body] = _decoder if json_bytes <= MAX_OUTLINE_BYTES else _large_decoder
+    return read_body(parse_json(view[:json_bytes], decoder), view[json_bytes:])
 
 
 def read_body(body: Body, binary: Buffer = b"") -> InferRequest:
@@ -95,7 +159,8 @@ def read_body(body: Body, binary: Buffer = b"") -> InferRequest:
             continue
         if type(size) not in (int, float) or not 0 <= size <= len(binary) - start or size % 1:
             raise InvalidError(
-                f"input '{each.name}' has a binary_data_size of {str(size)[:32]}, but {len(binary) - start} bytes are left after the JSON"
+                f"input '{each.name}' has a binary_data_size of {str(size)[:32]}, "
+                f"but {len(binary) - start} bytes are left after the JSON"
             )
         inputs.append(from_binary(each.name, each.datatype, each.shape, binary[start : start + int(size)]))
         start += int(size)

@@ -48,13 +48,16 @@ def inflate(body: Buffer, coding: str, max_bytes: int) -> bytes:
 
 
 def _inflated(body: Buffer, coding: str) -> Iterable[bytes]:
-    inflater, view = zlib.decompressobj(_WINDOW_BITS[coding]), memoryview(body)
+    bits, view = _WINDOW_BITS[coding], memoryview(body)
+    if coding == "deflate" and (int.from_bytes(view[:2]) % 31 or (view and view[0] & 15 != 8)):
+        bits = -bits  # Some clients, .NET's among them, leave the zlib wrapper out.
+    inflater = zlib.decompressobj(bits)
     try:
         for start in range(0, len(view), 1 << 16):
             rest: Buffer = view[start : start + (1 << 16)]
             while rest:
                 if inflater.eof:  # gzip files may be joined end to end.
-                    inflater = zlib.decompressobj(_WINDOW_BITS[coding])
+                    inflater = zlib.decompressobj(bits)
                 yield inflater.decompress(rest, _PIECE_BYTES)
                 rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         yield inflater.flush()

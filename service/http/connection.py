@@ -1,11 +1,13 @@
-"""One client connection. Ordinary inference requests are answered here; uvicorn's ASGI handling gets the rest."""
+"""One client connection. Ordinary inference requests are answered here, and all others through ASGI."""
 
 import asyncio
 import math
 import time
-from typing import Any
+from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from runtime import errors
 from service.http.exchange import JSON, Exchange, Reply, error_reply
@@ -17,9 +19,25 @@ IDLE_SECONDS = 120
 _MIN_PROGRESS_BYTES = 4096
 _FAST_HEAD_BYTES = 4096
 _HELD_BYTES = 64 << 10
+# The parser makes objects for every request in what it is given, so it is given little at a time.
+_FEED_BYTES = 8 << 10
+# At the limit of connections, one that has done nothing for this long gives way to a new one.
+_EVICTABLE_SECONDS = 3
+
+
+class _Flow(FlowControl):
+    """uvicorn resumes reading for every request, which would let a pipelining client run far ahead."""
+
+    is_backlogged = False
+
+    def resume_reading(self) -> None:
+        if not self.is_backlogged:
+            super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
+    flow: _Flow
+
     def __init__(self, front: Front, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._front = front
@@ -30,34 +48,43 @@ class Connection(HttpToolsProtocol):
         self._missing_bytes = 0
         # Pipelined input that waits for the reply before it.
         self._held = b""
-        # Whether uvicorn's parser is within a request, and the bytes it has had of an unfinished head.
-        self._is_parsing = False
-        self._head_bytes: int | None = None
+        # Whether uvicorn's parser is within a request, and within its body.
+        self._is_parsing = self._is_in_body = False
+        # What the parser has had, in one stretch, of headers or of a chunked body's trailers.
+        self._head_bytes = 0
+        # The ASGI request being answered; `cycle` is the last one parsed.
+        self._running: RequestResponseCycle | None = None
+        # What to say about broken input, once the requests before it are answered.
+        self._refusal: Reply | None = None
         self._moved_bytes = self._unsent_bytes = 0
         self._progress_at = time.monotonic()
         self._waited_for = False, False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self.connections) > (limit := self._front.settings.max_connections):
+        self.flow = _Flow(transport)
+        if len(self.connections) > (limit := self._front.settings.max_connections) and not self._evict():
             self._refuse(errors.UnavailableError(f"the server has reached its limit of {limit} connections"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._exchange is not None:
             self._exchange.cancel()
         self._exchange, self._held, self._chunks = None, b"", []
+        if self._running is not None and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._moved_bytes += len(data)
         if self._incomplete is not None:
             self._collect(data)
-        elif self._is_parsing or (self.cycle is not None and not self.cycle.response_complete):
+        elif self._exchange is not None or self._held:
+            self._hold(data)
+        elif self._is_parsing or self._running is not None:
             self._delegate(data)
-        elif self._exchange is not None or self._held or self.flow.write_paused:
-            self._held += data
-            if len(self._held) > _HELD_BYTES:
-                self.flow.pause_reading()
+        elif self.flow.write_paused:
+            self._hold(data)
         else:
             end = data.find(b"\r\n\r\n", 0, _FAST_HEAD_BYTES) + 4
             ordinary = (
@@ -82,20 +109,28 @@ class Connection(HttpToolsProtocol):
         self._is_parsing, self._head_bytes = True, 0
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+        self._is_in_body, self._head_bytes = True, 0
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._is_parsing = False
-        super().on_message_complete()
+        self._is_parsing = self._is_in_body = False
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._running = None
         super().on_response_complete()
         self._unset_keepalive_if_required()  # Idle connections are left to `check_progress`.
         self._moved_bytes += _MIN_PROGRESS_BYTES
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(errors.InvalidError("the request is not valid HTTP"))
+        if self._refusal is not None:
+            self._end_with(self._refusal)
+        elif self._held:
+            self.loop.call_soon(self._release_held)
 
     def shutdown(self) -> None:
         self.deadline = 0.0
@@ -107,10 +142,10 @@ class Connection(HttpToolsProtocol):
         unsent = self.transport.get_write_buffer_size()
         self._moved_bytes += max(0, self._unsent_bytes - unsent)
         self._unsent_bytes = unsent
-        is_answering = self._exchange is not None or (
-            self.cycle is not None and not self.cycle.response_complete
+        is_answering = self._exchange is not None or self._running is not None
+        is_sending = (self._incomplete is not None or self._is_parsing) and not (
+            self.flow.read_paused or self._held or (self._running and not self._is_reading_body())
         )
-        is_sending = (self._incomplete is not None or self._is_parsing) and not self.flow.read_paused
         if (
             self._moved_bytes >= _MIN_PROGRESS_BYTES
             or (is_answering and not is_sending and not unsent)
@@ -126,15 +161,64 @@ class Connection(HttpToolsProtocol):
         elif now - self._progress_at > max(timeout, IDLE_SECONDS):
             self.transport.close()
 
+    def _is_reading_body(self) -> bool:
+        running = self._running
+        return running is not None and running.more_body and not running.waiting_for_100_continue
+
+    def _evict(self) -> bool:
+        """Closes the connection that has been idle, or stalled in its headers, for longest."""
+        idle = (
+            each
+            for each in cast(set[Connection], self.connections)
+            if not (each._exchange or each._running or each._incomplete or each._unsent_bytes)
+            and each._moved_bytes < _MIN_PROGRESS_BYTES
+        )
+        oldest = min(idle, key=lambda each: each._progress_at)
+        if time.monotonic() - oldest._progress_at < _EVICTABLE_SECONDS:
+            return False
+        self.connections.discard(oldest)
+        oldest.transport.abort()
+        return True
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
     def _delegate(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            # The chunk in which a head begins may be mostly an earlier request, so it alone proves nothing.
-            if self._head_bytes > MAX_HEAD_BYTES and self._head_bytes > len(data):
-                self._refuse(
-                    errors.TooLargeError(f"the request's headers exceed {MAX_HEAD_BYTES} bytes"), 431
-                )
+        for start in range(0, len(data), _FEED_BYTES):
+            if self._refusal is not None:
+                return
+            if self.pipeline:
+                return self._hold(data[start:])
+            self._feed(data[start : start + _FEED_BYTES])
+
+    def _feed(self, piece: bytes) -> None:
+        self._head_bytes += len(piece)
+        try:
+            self.parser.feed_data(piece)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self.parser.get_method() == b"CONNECT":
+                return self._refuse(errors.InvalidError("this server is not a proxy"))
+            head, self.parser = self._head_without_upgrade(), httptools.HttpRequestParser(self)
+            self._feed(head + piece[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(errors.InvalidError("the request is not valid HTTP"))
+        else:
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse(errors.TooLargeError(f"the headers exceed {MAX_HEAD_BYTES} bytes"), 431)
+
+    def _head_without_upgrade(self) -> bytes:
+        """Java's client and `curl --http2` offer HTTP/2, and the parser would skip such a request's body."""
+        line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        return b"".join(
+            [line, *(b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"), b"\r\n"]
+        )
+
+    def _hold(self, data: bytes) -> None:
+        self._held += data
+        if len(self._held) > _HELD_BYTES:
+            self.flow.is_backlogged = True
+            self.flow.pause_reading()
 
     def _collect(self, data: bytes) -> None:
         ordinary, missing = self._incomplete, self._missing_bytes
@@ -142,7 +226,8 @@ class Connection(HttpToolsProtocol):
         self._chunks.append(data[:missing])
         self._missing_bytes -= len(data)
         if self._missing_bytes <= 0:
-            body, self._held = b"".join(self._chunks), data[missing:]
+            body = b"".join(self._chunks)
+            self._hold(data[missing:])
             self._incomplete, self._chunks = None, []
             self._begin(ordinary, body)
 
@@ -164,15 +249,26 @@ class Connection(HttpToolsProtocol):
         if (
             self._held
             and self._exchange is None
+            and not self.pipeline
             and not self.flow.write_paused
             and not self.transport.is_closing()
         ):
             held, self._held = self._held, b""
+            self.flow.is_backlogged = False
             self.flow.resume_reading()
             self.data_received(held)
 
     def _refuse(self, error: errors.OpserveError, status: int | None = None) -> None:
-        self._write_last(error_reply(error, status))
+        self._refusal = error_reply(error, status)
+        self._end_with(self._refusal)
+
+    def _end_with(self, refusal: Reply) -> None:
+        if self._running is not None and not self._running.more_body:
+            return  # A whole request is still to be answered, and replies keep their order.
+        if self._is_in_body and self.cycle.response_started:
+            self.transport.close()  # The broken request has had its reply.
+        else:
+            self._write_last(refusal)
 
     def _write_last(self, reply: Reply) -> None:
         reply.headers += ((b"connection", b"close"),)

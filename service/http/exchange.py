@@ -24,6 +24,7 @@ JSON: Headers = ((b"content-type", b"application/json"),)
 LENGTH_HEADER = "inference-header-content-length"
 
 _REFORMAT = Binder(REFORMAT)
+_MAX_NAME_LENGTH = 1024
 _SAFE_ID = re.compile(r"[!-~]{1,128}")
 # Writing a tensor as JSON, or compressing it, costs about as much as reading this many times its size.
 _GROWTH = 16
@@ -131,4 +132,6 @@ class ReformatExchange(Exchange):
         (tensor,) = request.inputs
         conversion = parse_conversion(request.parameters or {})
         tensor.name = request.outputs[0] if request.outputs else tensor.name
+        if len(tensor.name) > _MAX_NAME_LENGTH:  # No model bounds it, and replies' beginnings are cached.
+            raise errors.InvalidError(f"a tensor's name may have at most {_MAX_NAME_LENGTH} characters")
         return self.dataplane.executor.reformat(tensor, conversion, request.options, self.answered), 1

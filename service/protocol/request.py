@@ -62,6 +62,11 @@ def refuse_shared_memory(name: str, parameters: Parameters) -> None:
         raise InvalidError(f"tensor '{name}' is in shared memory, which this server does not support")
 
 
+def check_counts(inputs: int, outputs: int) -> None:
+    if inputs > MAX_TENSORS or outputs > MAX_TENSORS:
+        raise InvalidError(f"a request may name at most {MAX_TENSORS} inputs, and as many outputs")
+
+
 def assemble(
     request_id: str | None,
     parameters: Parameters | None,
@@ -69,8 +74,7 @@ def assemble(
     input_parameters: Mapping[str, Parameters],
     outputs: Sequence[tuple[str, Parameters | None]],
 ) -> InferRequest:
-    if max(len(inputs), len(outputs)) > MAX_TENSORS:
-        raise InvalidError(f"a request may name at most {MAX_TENSORS} inputs, and as many outputs")
+    check_counts(len(inputs), len(outputs))
     request = InferRequest(
         inputs, request_id, tuple([name for name, _ in outputs]), DEFAULT_OPTIONS, parameters
     )

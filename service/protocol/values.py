@@ -21,7 +21,8 @@ from runtime.tensors import DTYPES, FLOATS, MAX_RANK, Array, Shape, Tensor, chec
 
 # No fast parser reads NaN or Infinity. These stand in for them: well-formed, but beyond any float.
 _STAND_INS = {b"NaN": b"7e77777770", b"Infinity": b"7e77777779"}
-_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|Infinity', re.DOTALL)
+_REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_STRING = re.compile(rb'("%b)' % _REST_OF_STRING.pattern, re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 # The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
 _PIECE_BYTES = 1 << 20
@@ -41,7 +42,9 @@ _RANGES = {"BOOL": (0, 1)} | {
     for datatype, dtype in DTYPES.items()
     if dtype.kind in "iu"
 }
-_element_count = functools.lru_cache(maxsize=1024)(checked_count)
+# Remembered without the name, which a client could make long.
+_element_count = functools.lru_cache(maxsize=1024)(functools.partial(checked_count, ""))
+_decode_strings = msgspec.json.Decoder(list[str]).decode
 
 # Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
 _raising = contextvars.Context()
@@ -57,31 +60,29 @@ _parsers = _Parsers()
 
 
 def with_stand_ins(document: bytes) -> bytes:
-    return _STRING_OR_NON_FINITE.sub(lambda match: _STAND_INS.get(match[0], match[0]), document)
+    if not any(word in document for word in _STAND_INS):
+        return document
+    pieces = []
+    for piece in _pieces(document):
+        parts = _split_at_strings(piece)
+        for word, stand_in in _STAND_INS.items():
+            parts[::2] = [part.replace(word, stand_in) for part in parts[::2]]
+        pieces.append(b"".join(parts))
+    return b"".join(pieces)
 
 
 def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
     """`text` is well-formed JSON: flat, or nested in step with `shape`."""
-    count = _element_count(name, datatype, shape)
+    try:
+        count = _element_count(datatype, shape)
+    except InvalidError:
+        count = checked_count(name, datatype, shape)
     if datatype == "BYTES":
         return Tensor(name, datatype, shape, _read_strings(name, shape, count, text))
     if text.rfind(b"[") == 0 and len(text) <= _PIECE_BYTES:
-        data: Any = _read_numbers(name, datatype, text).tobytes()
+        data = _read_numbers(name, datatype, text).tobytes()
     else:
-        if b'"' in text or b"{" in text:
-            raise InvalidError(f"input '{name}' is {datatype}, but its data holds a string or an object")
-        if text.rfind(b"[") > 0:
-            _check_nesting(
-                name, shape, b"".join(piece.translate(None, _NOT_STRUCTURE) for piece in _pieces(text)), count
-            )
-        pieces = (piece.translate(None, b"[]").strip().strip(b",") for piece in _pieces(text))
-        data = b"".join(
-            [
-                _read_numbers(name, datatype, b"[%b]" % piece).tobytes()
-                for piece in pieces
-                if count or piece.strip(b", \t\r\n")
-            ]
-        )
+        data = _read_in_pieces(name, datatype, shape, count, text)
     if len(data) != count * DTYPES[datatype].itemsize:
         raise _miscount(name, shape, len(data) // DTYPES[datatype].itemsize)
     return Tensor(name, datatype, shape, data)
@@ -112,11 +113,38 @@ def _write_numbers(array: Array, datatype: str) -> bytes:
 
 
 def _pieces(text: bytes) -> Iterator[bytes]:
+    """Each ends before a comma or after a string, so no value is cut in two."""
     start = 0
     while (end := text.find(b",", start + _PIECE_BYTES)) > 0:
-        yield text[start:end]
-        start = end
+        piece = text[start:end]
+        if b'"' in piece and piece.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') % 2:
+            rest = _REST_OF_STRING.match(text, end)
+            assert rest is not None
+            piece = text[start : rest.end()]
+        yield piece
+        start += len(piece)
     yield text[start:]
+
+
+def _split_at_strings(piece: bytes) -> list[bytes]:
+    """The strings are at the odd places."""
+    return _STRING.split(piece) if b'"' in piece else [piece]
+
+
+def _read_in_pieces(name: str, datatype: str, shape: Shape, count: int, text: bytes) -> bytes:
+    if b'"' in text or b"{" in text:
+        raise InvalidError(f"input '{name}' is {datatype}, but its data holds a string or an object")
+    if text.rfind(b"[") > 0:
+        structure = b"".join(piece.translate(None, _NOT_STRUCTURE) for piece in _pieces(text))
+        _check_nesting(name, shape, structure, count)
+    parts, size_bytes, item_bytes = [], 0, DTYPES[datatype].itemsize
+    for piece in _pieces(text):
+        if piece := piece.translate(None, b"[]").strip(b", \t\r\n"):
+            parts.append(_read_numbers(name, datatype, b"[%b]" % piece).tobytes())
+            size_bytes += len(parts[-1])
+        if size_bytes > count * item_bytes:
+            raise _miscount(name, shape, text.count(b",") + 1)
+    return b"".join(parts)
 
 
 def _read_numbers(name: str, datatype: str, text: bytes) -> Array:
@@ -126,6 +154,8 @@ def _read_numbers(name: str, datatype: str, text: bytes) -> Array:
     try:
         values = np.frombuffer(_parsers.parse(text).as_buffer(of_type=code), wide)
     except (TypeError, ValueError, RuntimeError):
+        if code != "d" and b".0," in text:  # Whole numbers from a float array, made fit for the fast parser.
+            return _read_numbers(name, datatype, text.replace(b".0,", b" ,").replace(b".0]", b"]"))
         values = _read_exactly(name, datatype, text)
     dtype = DTYPES[datatype]
     if dtype is wide:
@@ -182,26 +212,29 @@ def _integer(name: str, datatype: str, token: bytes) -> int:
 
 
 def _read_strings(name: str, shape: Shape, count: int, text: bytes) -> bytes:
-    try:
-        level = msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidError(
-            f"input '{name}' is BYTES, but its data cannot be read as strings: {error}"
-        ) from None
-    level = level if isinstance(level, list) else [level]
-    sizes = [len(level)]
-    while level and isinstance(level[0], list):
-        if any(not isinstance(row, list) or len(row) != len(level[0]) for row in level):
-            raise _ragged(name, shape)
-        sizes.append(len(level[0]))
-        level = list(itertools.chain.from_iterable(level))
-    _check_sizes(name, shape, sizes, count)
-    try:
-        return pack_strings([element.encode() for element in level])
-    except AttributeError:
-        raise InvalidError(
-            f"input '{name}' is BYTES, but its data holds something other than strings"
-        ) from None
+    if len(text) <= _PIECE_BYTES:
+        try:
+            if len(flat := _decode_strings(text)) == count:
+                return pack_strings([each.encode() for each in flat])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            pass
+    packed, between, found = [], [], 0
+    for piece in _pieces(text):
+        parts = _split_at_strings(piece)
+        between.append(b"".join(parts[::2]).translate(None, b" \t\r\n"))
+        if between[-1].translate(None, b"[],"):
+            raise InvalidError(f"input '{name}' is BYTES, but its data holds something other than strings")
+        try:
+            strings = _decode_strings(b"[%b]" % b",".join(parts[1::2]))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InvalidError(f"input '{name}' is BYTES, but a string cannot be read: {error}") from None
+        packed.append(pack_strings([each.encode() for each in strings]))
+        found += len(strings)
+    if (structure := b"".join(between)).rfind(b"[") > 0:
+        _check_nesting(name, shape, structure, count)
+    if found != count:
+        raise _miscount(name, shape, found)
+    return b"".join(packed)
 
 
 def _check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None:
@@ -252,5 +285,6 @@ def _misfit(name: str, datatype: str, value: str) -> InvalidError:
             else "a whole number from {} to {}".format(*_RANGES[datatype])
         )
     return InvalidError(
-        f"input '{name}' is {datatype} and cannot hold {value.strip()[:40] or 'an empty list'}; expected {expected}"
+        f"input '{name}' is {datatype} and cannot hold {value.strip()[:40] or 'an empty list'}; "
+        f"expected {expected}"
     )

@@ -28,9 +28,9 @@ async def reformat(request: Request) -> Response:
     return await _exchange(request, ReformatExchange, (REFORMAT.name, None))
 
 
-def head_of(request: Request, target: Target) -> Head:
+def head_of(request: Request, target: Target, max_bytes: int | None = None) -> Head:
     headers = dict(request.headers) | ({TIMING_HEADER: ""} if "timing" in request.query_params else {})
-    return Head(target, headers, bodies.front_of(request).settings.max_request_bytes)
+    return Head(target, headers, bodies.limit_of(request, max_bytes))
 
 
 async def _exchange(request: Request, kind: type[Exchange], target: Target) -> Response:

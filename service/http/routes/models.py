@@ -2,14 +2,15 @@
 
 import asyncio
 import json
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, BinaryIO
+from urllib.parse import quote
 
 import msgspec
 from fastapi import Query, Request, Response
-from starlette.background import BackgroundTask
-from starlette.responses import FileResponse
+from starlette.responses import StreamingResponse
 
-from runtime import errors, scratch
+from runtime import errors
 from runtime.graphs.options import Adaptation, parse_adaptation
 from runtime.models.loading import Version
 from runtime.models.model import Pipeline
@@ -26,9 +27,12 @@ NewName = Annotated[
 ]
 
 
+_TOLERANCE = 0.02
+
+
 class Calibration(msgspec.Struct, forbid_unknown_fields=True):
     requests: list[codec.Body]
-    tolerance: Annotated[float, msgspec.Meta(ge=0)] = 0.02
+    tolerance: Annotated[float, msgspec.Meta(ge=0)] | None = _TOLERANCE
 
 
 def _published(request: Request, version: Version) -> dict[str, Any]:
@@ -91,19 +95,19 @@ async def delete(request: Request) -> Response:
 async def export(request: Request, served: Served) -> Response:
     """One archive, with settings and a pipeline's models, that another server's PUT accepts."""
     runtime = runtime_of(request)
-    folder = runtime.scratch.new_folder()
-    try:
+    async with runtime.scratch.temporary() as folder:
         archive = await runtime.publisher.export(served, folder)
-    except BaseException:
-        await scratch.remove(folder)
-        raise
-    filename = f"{served.base.name}-{served.base.version}.zip"
-    return FileResponse(
-        archive,
-        media_type="application/zip",
-        filename=filename,
-        background=BackgroundTask(scratch.remove, folder),
-    )
+        # The open file outlives its folder, so nothing is left behind however the download ends.
+        size_bytes, file = archive.stat().st_size, archive.open("rb")
+    filename = quote(f"{served.base.name}-{served.base.version}.zip")
+    headers = {"content-length": str(size_bytes), "content-disposition": f'attachment; filename="{filename}"'}
+    return StreamingResponse(_chunks(file), headers=headers, media_type="application/zip")
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(1 << 20):
+            yield chunk
 
 
 @route("PUT", "/v2/pipelines/{name}", Need.ADMIN, Pipeline)
@@ -140,8 +144,9 @@ async def quantize(request: Request, served: Served, new_name: NewName = None) -
     """Static INT8, calibrated on the requests. A version is published only if within tolerance and faster."""
     body = await bodies.read_json(request, Calibration, None)
     samples = await asyncio.to_thread(lambda: [codec.read_body(each).inputs for each in body.requests])
+    tolerance = _TOLERANCE if body.tolerance is None else body.tolerance
     report, version = await runtime_of(request).publisher.quantize(
-        served, new_name or served.base.name, samples, body.tolerance
+        served, new_name or served.base.name, samples, tolerance
     )
     published = _published(request, version) if version else {"name": served.base.name, "version": None}
     # The standard encoder, since an error can be infinite.

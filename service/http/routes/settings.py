@@ -22,6 +22,7 @@ from service.http.bodies import json_response
 from service.http.routes.common import Routes, Served, runtime_of, target_of
 from service.http.routes.inference import head_of
 from service.protocol import values
+from service.protocol.request import check_counts
 
 route = Routes("settings")
 
@@ -46,12 +47,9 @@ class StateSetting(msgspec.Struct, forbid_unknown_fields=True):
 
 async def read_example(request: Request, served: Version) -> list[Tensor] | None:
     """The inputs of the inference request in the body, if there is one."""
-    head, body = head_of(request, target_of(request)), await bodies.read(request, bodies.MAX_SETTING_BYTES)
-    return (
-        None
-        if len(body) < 64 and bytes(body).strip() in (b"", b"{}")
-        else (await asyncio.to_thread(head.decode, body, served.base)).inputs
-    )
+    head = head_of(request, target_of(request), bodies.MAX_EXAMPLE_BYTES)
+    body = await bodies.read(request, head.max_bytes)
+    return None if bodies.is_blank(body) else (await asyncio.to_thread(head.decode, body, served.base)).inputs
 
 
 @route("GET", "M/batching", Need.API)
@@ -133,8 +131,14 @@ async def state(request: Request, served: Served) -> Response:
 @route("PUT", "M/state", Need.ADMIN, StateSetting)
 async def set_state(request: Request, served: Served) -> Response:
     """Names the outputs that are fed back as inputs within a `sequence_id`. An empty list turns that off."""
-    body, binder = await bodies.read_json(request, StateSetting), Binder(served.base)
-    links = tuple(StateLink(link.input, link.output, _initial(link, binder)) for link in body.state)
+    body, binder = (
+        await bodies.read_json(request, StateSetting, bodies.MAX_EXAMPLE_BYTES),
+        Binder(served.base),
+    )
+    check_counts(len(body.state), 0)
+    links = await asyncio.to_thread(
+        tuple, (StateLink(link.input, link.output, _initial(link, binder)) for link in body.state)
+    )
     setting = msgspec.structs.replace(served.base.state or State(), links=links)
     if body.idle_seconds:
         setting = msgspec.structs.replace(setting, idle_seconds=body.idle_seconds)
