@@ -37,6 +37,7 @@ from runtime.tensors import Array, Tensor
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+_SWEEP_SECONDS = 3600.0
 _WAIT_FOR_LOAD_SECONDS = 30.0
 # Of a worker's share of memory: what runs may allocate, and by default what open models may take.
 _MEMORY_SHARE = 0.45
@@ -257,5 +258,7 @@ class Runtime:
         self.has_started.set()
         for chore in (self.library.sync, self.folders.poll, self.executor.sequences.expire, self.pool.trim):
             self._background.every(_POLL_SECONDS, chore)
-        with contextlib.suppress(errors.OpserveError):
-            await store.sweep()
+        while True:
+            with contextlib.suppress(errors.OpserveError):
+                await store.sweep()
+            await asyncio.sleep(_SWEEP_SECONDS)

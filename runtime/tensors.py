@@ -108,7 +108,7 @@ def checked_count(name: str, datatype: str, shape: Shape) -> int:
     if any(size < 0 for size in shape):
         raise InvalidError(f"input '{name}' has shape {list(shape)}; give its real sizes, none negative")
     # An empty tensor needs no data, so nothing else would bound its other sizes.
-    if math.prod(size or 1 for size in shape) > 1 << 40:
+    if math.prod(size or 1 for size in shape) > (1 << 26 if 0 in shape else 1 << 40):
         raise InvalidError(f"input '{name}' has shape {list(shape)}, which is too large for any request")
     return math.prod(shape)
 

@@ -160,7 +160,7 @@ class Call(Generic[R]):
                     each,
                     classes[each.name],
                     binder.labels_of(each.name),
-                    model.has_batch_axis_first(each.name),
+                    model.has_batch_axis_first(each),
                 )
                 if each.name in classes
                 else each

@@ -24,7 +24,8 @@ def count_rows(plan: RowPlan, shapes: Mapping[str, Shape]) -> int | None:
     for name, shape in shapes.items():
         axis = plan.input_axes.get(name, len(shape))
         if axis is not None:
-            counts.add(shape[axis] if axis < len(shape) else 0)
+            # Empty rows cost nothing to send, so there could be a trillion of them to split.
+            counts.add(shape[axis] if axis < len(shape) and 0 not in shape else 0)
     return counts.pop() or None if len(counts) == 1 else None
 
 

@@ -42,6 +42,13 @@ class Connection:
                 if len(chunk) < _READ_BYTES:
                     return
 
+    def send_outputs(self, report: Report) -> None:
+        groups = [result.outputs for result in report.results]
+        if (shared := self.replies.share(groups)) is not groups:
+            for result, outputs in zip(report.results, shared, strict=True):
+                result.outputs = outputs
+        self.send(report)
+
     def send(self, report: Report) -> None:
         # A side that has gone is noticed on the next read.
         try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this call)

@@ -107,6 +107,9 @@ class Control:
 
     async def _watch(self) -> None:
         self._worker.runner.watch()
+        for hosted in self._worker.running_models():
+            if (engine := hosted.engine) and engine.abandon_runaway_window():
+                hosted.sampled_at = time.monotonic()
 
     def _tidy(self) -> None:
         self._tidying = False

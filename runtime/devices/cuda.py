@@ -26,9 +26,10 @@ log = logging.getLogger(__name__)
 
 # cuDNN spends 50 to 100 ms on each shape that it has not seen, so batches are filled up to one of these.
 _SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_PLANNED_OPS = ("Conv", "RNN", "LSTM", "GRU")
 _MAX_STAGED_BYTES = 256 << 20
 # A graph saves the launches, about half a millisecond. That only shows in short runs.
-_GRAPH_BELOW_SECONDS = 0.003
+_GRAPH_BELOW_SECONDS = 0.002
 _CAPTURE_AFTER_RUNS = 3
 _CHECKED_REPLAYS = 2
 _MAX_GRAPHS = 128
@@ -39,6 +40,7 @@ _COUNTED_SHAPES = 1024
 class _Staged:
     slot: Slot
     feeds: dict[str, Array]
+    rows: int
     length: int
 
 
@@ -62,12 +64,17 @@ class CudaEngine(Engine):
         self._graphs: dict[Hashable, _Graph] = {}
         self._short_runs: Counter[Hashable] = Counter()
         self._longest = 0
+        # The most input that a short run has had, in rows times length.
+        self._short_size = 0
         self._dtypes = {
             spec.name: DTYPES["FP32" if spec.datatype == "BF16" else spec.datatype] for spec in model.outputs
         }
         with cuda_memory.loading:
             super().__init__(hosting, device, profile)
             self._memory = cuda_memory.memory_of(device.index)
+        self._plans_shapes = any(
+            op in op_type for _, op_type, _ in self._session.placement() for op in _PLANNED_OPS
+        )
         is_numeric = all(spec.datatype not in ("BYTES", "BF16") for spec in model.inputs)
         self._is_bindable = is_numeric and self._session.is_all_on_device()
 
@@ -83,7 +90,7 @@ class CudaEngine(Engine):
         plan, sizes = hosting.model.rows, []
         with cuda_memory.loading:
             super().warm_up(hosting)
-            if not plan.independent or plan.fixed_rows:
+            if plan.fixed_rows or not (plan.independent and self._plans_shapes):
                 return
             if not (self.row_seconds and hosting.warm_up):
                 self.sizes = _SIZES
@@ -107,11 +114,13 @@ class CudaEngine(Engine):
             self.opened.warm_up_seconds += time.monotonic() - began
 
     def shape_to_run(self, rows: int, length: int) -> tuple[int, int]:
-        place = bisect.bisect_left(self.sizes, rows)
-        if self._may_capture and length < self._longest:
+        may_replay = self._may_capture and rows * length <= self._short_size
+        sizes = self.sizes or (_SIZES if may_replay else ())
+        if may_replay and length < self._longest:
             # Never past a length that has run: the model may have no positions beyond it.
             length = min(self._longest, length + -length % max(4, 1 << length.bit_length() >> 4))
-        return self.sizes[place] if place < len(self.sizes) else rows, length
+        place = bisect.bisect_left(sizes, rows)
+        return sizes[place] if place < len(sizes) else rows, length
 
     def is_worth_staging(self) -> bool:
         return self._is_bindable
@@ -137,7 +146,7 @@ class CudaEngine(Engine):
         with cuda_memory.staging:
             slot.upload(slot.inputs.device)
         self._memory.slots.reverse()
-        return _Staged(slot, feeds, length or 0)
+        return _Staged(slot, feeds, filled_to, length or 1)
 
     def execute(self, feeds: Any, names: Sequence[str], options: Any) -> dict[str, Array]:
         if isinstance(feeds, dict):
@@ -201,6 +210,7 @@ class CudaEngine(Engine):
         del values, binding  # A capture may be handed the same memory.
         fits = max(slot.inputs.used, slot.outputs.used) <= GRAPH_BYTES
         if self._may_capture and is_short and fits and not self.window and len(self._graphs) < _MAX_GRAPHS:
+            self._short_size = max(self._short_size, staged.rows * staged.length)
             if len(self._short_runs) >= _COUNTED_SHAPES:
                 self._short_runs.clear()
             self._short_runs[key] += 1

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from runtime.batching import merging
 from runtime.batching.rows import RowPlan
 from runtime.devices.device import CPU_PROVIDER, Device
@@ -13,6 +15,9 @@ from runtime.devices.session import Session
 from runtime.errors import InvalidError
 from runtime.profiling.sampling import Window
 from runtime.tensors import Array, Tensor
+
+
+_RUNAWAY_BYTES = 64 << 20
 
 
 class Engine:
@@ -28,6 +33,8 @@ class Engine:
         # The batch sizes that run best, if it matters.
         self.sizes: tuple[int, ...] = ()
         self._index_bounds: dict[str, int] = {}
+        self._has_loops = profile and any(node[1] in ("Loop", "Scan") for node in self._session.placement())
+        self._resident_bytes = psutil.Process().memory_info().rss
         if device.is_accelerator:
             self.opened.cpu_fallback_nodes = sum(
                 node[2] == CPU_PROVIDER for node in self._session.placement()
@@ -71,13 +78,25 @@ class Engine:
         self, feeds: Any, names: Sequence[str] = (), options: Any = None, rows: int | None = None
     ) -> dict[str, Array]:
         """`rows` marks a run of real traffic, which alone counts as a sample."""
-        if self.window is None:
+        window = self.window
+        if window is None:
             return self.execute(feeds, names, options)
-        self.window.note(None, 0.0)
+        window.note(None, 0.0)
         outputs = self.execute(feeds, names, options)
-        self.window.rows.pop()
-        self.window.note(rows, time.monotonic())
+        window.rows.pop()
+        window.note(rows, time.monotonic())
         return outputs
+
+    def abandon_runaway_window(self) -> bool:
+        """Called by the watchdog during a run. The profiler keeps 2 KB for each node of each turn of a loop."""
+        if not (self._has_loops and self.window):
+            return False
+        before, self._resident_bytes = self._resident_bytes, psutil.Process().memory_info().rss
+        if self._resident_bytes - before < _RUNAWAY_BYTES:
+            return False
+        self.window = None
+        self._session.engine.end_profiling()
+        return True
 
     def execute(self, feeds: Any, names: Sequence[str], options: Any) -> dict[str, Array]:
         if self._index_bounds:

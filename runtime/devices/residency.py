@@ -134,7 +134,7 @@ class Residency:
         now, interval = time.monotonic(), self._settings.profile_interval_seconds
         profile = bool(interval) and (not hosted.sampled_at or now - hosted.sampled_at >= interval)
         future = self._loader.submit(self._build, hosted.hosting, profile)
-        future.add_done_callback(lambda _: self._runner.post(lambda: self._opened(hosted, future)))
+        future.add_done_callback(lambda done: self._runner.post(lambda: self._opened(hosted, done)))
 
     def _build(self, hosting: Hosting, profile: bool) -> Engine:
         engine = self._engine_class(hosting, self._settings.device, profile)

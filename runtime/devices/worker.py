@@ -19,7 +19,7 @@ from runtime.devices.messages import Hosting, Job, Opened, Report, Result, Worke
 from runtime.devices.residency import Residency
 from runtime.devices.runner import Outcome, Runner
 from runtime.devices.session import DeviceFaultError
-from runtime.ipc.arena import SHARED_FROM_BYTES, Arena
+from runtime.ipc.arena import Arena
 from runtime.ipc.process import is_same_user
 from runtime.models.model import REFORMAT
 from runtime.profiling.trace import parse_trace
@@ -78,6 +78,11 @@ class Worker:
     def drop(self, key: int) -> None:
         if hosted := self.residency.forget(key):
             self._fail_waiting(hosted, errors.UnavailableError(f"{hosted.hosting.model.title} was unloaded"))
+
+    def running_models(self) -> list[Hosted]:
+        """Safe from any thread."""
+        keys = [batch.pieces[0].job.key for batch in list(self._running)]
+        return [hosted for key in keys if (hosted := self.residency.models.get(key))]
 
     def tidy(self) -> None:
         """Called about once a second."""
@@ -169,10 +174,6 @@ class Worker:
                     else Result(job.id, outputs)
                 )
                 if result and job.origin.waiting.pop(job.id, None):
-                    for each in result.outputs:
-                        if len(each.data) >= SHARED_FROM_BYTES:
-                            result.outputs = job.origin.replies.share(result.outputs)
-                            break
                     results.setdefault(job.origin, []).append(result)
         else:
             self._recover(hosted, batch, outcome.value)
@@ -181,7 +182,9 @@ class Worker:
             batch.rows if batch.lane.divisible else hosted.hosting.model.rows_in(batch.pieces[0].job.inputs)
         )
         for connection, answers in results.items():
-            connection.send(Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted))
+            connection.send_outputs(
+                Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted)
+            )
             counted = False
         if hosted.sampler and isinstance(outcome.value, list):
             self._try_confirming(hosted, batch.pieces[0].job)

@@ -65,7 +65,7 @@ class QuantizeReport(msgspec.Struct):
 def parse_adaptation(body: Any) -> Adaptation:
     """Also takes "std" for "deviation", and a list of objects with a "name" in place of either map."""
     if isinstance(body, dict):
-        body = {side: _by_name(side, entries) for side, entries in body.items()}
+        body = {side: _by_name(side, entries) for side, entries in body.items() if entries is not None}
     try:
         steps = msgspec.convert(body, Adaptation)
     except msgspec.ValidationError as error:
@@ -90,6 +90,10 @@ def _by_name(side: str, entries: Any) -> Any:
 
 
 def _with_deviation(entry: Any) -> Any:
-    if not isinstance(entry, dict) or "deviation" in entry:
+    if not isinstance(entry, dict):
         return entry
-    return {"deviation" if key == "std" else key: value for key, value in entry.items()}
+    given = {key: value for key, value in entry.items() if value is not None}
+    return {
+        "deviation" if key == "std" and "deviation" not in given else key: value
+        for key, value in given.items()
+    }

@@ -1,5 +1,6 @@
 """Reaches every part of an ONNX model: subgraphs, functions, and weights wherever they are kept."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -105,10 +106,14 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for graph in model_graphs(model):
         yield from graph.initializer
         sparse += list(graph.sparse_initializer)
-    for node in all_nodes(model):
-        for attribute in node.attribute:
-            yield from (attribute.t,) if attribute.HasField("t") else attribute.tensors
-            sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
+    defaults = (attribute for function in model.functions for attribute in function.attribute_proto)
+    for attribute in itertools.chain(
+        (each for node in all_nodes(model) for each in node.attribute), defaults
+    ):
+        yield from (attribute.t,) if attribute.HasField("t") else attribute.tensors
+        sparse += (
+            [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
+        )
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
 

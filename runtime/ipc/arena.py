@@ -5,21 +5,24 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
 
-from runtime.tensors import Tensor
+from runtime.tensors import Array, Tensor
 
 SHARED_FROM_BYTES = 32 << 10
+_MOVED_BYTES = 2 << 10
+# From here on numpy does the copying, since it lets other threads run meanwhile.
+_UNLOCKED_BYTES = 256 << 10
 
 # Pages are only backed once touched. Those past `_KEPT_BYTES` are given back when the arena is idle.
 _ARENA_BYTES = 1 << 30
 _KEPT_BYTES = 32 << 20
 _BOARD_BYTES = 128 << 10
 _ALIGNMENT = 64
-_BLOCK = struct.Struct("<QQ")
+_REFERENCE = struct.Struct("<QQQ")
 _BOARD = struct.Struct("<qq")
 
 
@@ -44,17 +47,48 @@ class Arena:
         self._memory = mmap.mmap(descriptor, _ARENA_BYTES)
         self._bytes = np.frombuffer(self._memory, np.uint8)
         self._blocks: list[tuple[int, int]] = []
-        self._touched = 0
+        self._touched = self._owner_start = 0
+        self._owner: Callable[[], Array | None] = lambda: None
 
-    def share(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors with their large data moved here. What finds no room travels in the message."""
-        return [self._move(each) if len(each.data) >= SHARED_FROM_BYTES else each for each in tensors]
+    def share(self, groups: Sequence[list[Tensor]]) -> Sequence[list[Tensor]]:
+        """One message's tensors, with their data moved to one block here if that pays and there is room."""
+        size = sum(
+            [
+                len(each.data) + _ALIGNMENT
+                for group in groups
+                for each in group
+                if len(each.data) >= _MOVED_BYTES
+            ]
+        )
+        start = self._allocate(size) if size >= SHARED_FROM_BYTES else None
+        if start is None:
+            return groups
+        memory, at = self._memory, start + _ALIGNMENT
+
+        def move(tensor: Tensor) -> Tensor:
+            nonlocal at
+            length = len(tensor.data)
+            if length < _UNLOCKED_BYTES:
+                memory[at : at + length] = tensor.data
+            else:
+                self._bytes[at : at + length] = np.frombuffer(tensor.data, np.uint8)
+            reference = msgspec.msgpack.Ext(0, _REFERENCE.pack(start, at, length))
+            at += length + -length % _ALIGNMENT
+            return Tensor(tensor.name, tensor.datatype, tensor.shape, reference)
+
+        return [
+            [move(each) if len(each.data) >= _MOVED_BYTES else each for each in group] for group in groups
+        ]
 
     def ext_hook(self, code: int, reference: memoryview) -> memoryview:
-        start, size = _BLOCK.unpack(reference)
-        block = np.frombuffer(self._memory, np.uint8, size, start + _ALIGNMENT)
-        weakref.finalize(block, self._memory.__setitem__, start, 0)
-        return block.data
+        start, at, length = _REFERENCE.unpack(reference)
+        owner = self._owner() if start == self._owner_start else None
+        if owner is None:
+            # Each view keeps this array alive, and its end gives the block back.
+            owner = np.frombuffer(self._memory, np.uint8)
+            weakref.finalize(owner, self._memory.__setitem__, start, 0)
+            self._owner_start, self._owner = start, weakref.ref(owner)
+        return owner.data[at : at + length]
 
     def trim(self) -> None:
         """Gives back the pages that a burst touched. Only the sender may call it."""
@@ -84,8 +118,7 @@ class Arena:
         memory = self._memory
         self._blocks = [block for block in self._blocks if memory[block[0]]]
 
-    def _move(self, tensor: Tensor) -> Tensor:
-        size = len(tensor.data)
+    def _allocate(self, size: int) -> int | None:
         needed = _ALIGNMENT + size + -size % _ALIGNMENT
         self._reclaim()
         start = _BOARD_BYTES
@@ -94,11 +127,8 @@ class Arena:
                 break
             start = end
         if start + needed > _ARENA_BYTES:
-            return tensor
+            return None
         bisect.insort(self._blocks, (start, start + needed))
         self._touched = max(self._touched, start + needed)
         self._memory[start] = 1
-        self._bytes[start + _ALIGNMENT : start + _ALIGNMENT + size] = np.frombuffer(tensor.data, np.uint8)
-        return Tensor(
-            tensor.name, tensor.datatype, tensor.shape, msgspec.msgpack.Ext(0, _BLOCK.pack(start, size))
-        )
+        return start

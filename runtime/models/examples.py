@@ -10,7 +10,7 @@ from runtime.batching.rows import RowPlan
 from runtime.tensors import DTYPES, FLOATS, Tensor, TensorSpec
 
 # The size given to variable axes of sequences and of images, and the bound of integers.
-_GUESSES = ((16, 64, 100), (16, 224, 2), (1, 320, 1), (4, 3, 2))
+_GUESSES = ((16, 64, 100), (16, 224, 2), (512, 320, 2), (1, 32, 1), (4, 3, 2))
 _MAX_ELEMENTS = 1 << 26
 _WORDS = np.array(["alpha", "bravo", "charlie", "delta", "echo", "foxtrot", "golf", "hotel"], object)
 
@@ -47,6 +47,8 @@ def _tensor(spec: TensorSpec, shape: list[int], bound: int, random: np.random.Ge
         values = np.ones(shape)
     elif spec.datatype in FLOATS:
         values = random.standard_normal(shape, np.float32)
+    elif re.fullmatch("sr|sampl\\w*_rate", name):
+        values = np.full(shape, 16_000)
     elif re.search("type|segment", name):
         values = np.zeros(shape)
     elif not shape or re.search("shape|size|len", name):

@@ -83,8 +83,6 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     pipeline: Pipeline | None = None
     # Whether the first axis counts as a batch in the protocol's sense (classification, raw requests).
     batched: bool = False
-    # Whether a config declares its tensors.
-    is_configured: bool = False
 
     @property
     def title(self) -> str:
@@ -93,12 +91,17 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     def rows_in(self, inputs: Sequence[Tensor]) -> int:
         """A request's rows, for statistics and queue bounds."""
         counted = count_rows(self.rows, {each.name: each.shape for each in inputs})
-        return counted or (inputs[0].shape[0] if self.batched and inputs and inputs[0].shape else 1)
+        return counted or (
+            inputs[0].shape[0] if self.batched and inputs and inputs[0].shape and len(inputs[0].data) else 1
+        )
 
-    def has_batch_axis_first(self, output: str) -> bool:
-        """Also true of a fixed batch, once it can take other numbers of rows than it declares."""
-        is_resized = self.rows.independent and (self.rows.fixed_rows or 0) > 0 and not self.is_configured
-        return self.batched or (is_resized and self.rows.output_axes.get(output) == 0)
+    def has_batch_axis_first(self, output: Tensor) -> bool:
+        """Also true of a fixed batch that was sent another number of rows than it declares."""
+        plan = self.rows
+        is_resized = (
+            plan.independent and plan.fixed_rows is not None and output.shape[:1] != (plan.fixed_rows,)
+        )
+        return self.batched or (is_resized and plan.output_axes.get(output.name) == 0)
 
     def merging(self) -> tuple[bool, str]:
         """Whether requests share runs, and why."""

@@ -186,11 +186,11 @@ class Link(asyncio.Protocol):
             return
         submission, self._outbox = self._outbox, Submission([], [])
         if self.size_bytes >= arena.SHARED_FROM_BYTES:
-            submission.jobs = [self._shared(job) for job in submission.jobs if job.id in self.tickets]
+            jobs = [job for job in submission.jobs if job.id in self.tickets]
+            shared = self._requests.share([job.inputs for job in jobs])
+            # Copies, since a ticket must keep its own data in case the worker dies.
+            submission.jobs = [
+                msgspec.structs.replace(job, inputs=inputs) for job, inputs in zip(jobs, shared, strict=True)
+            ]
         if not self._transport.is_closing():
             self._transport.write(frame(submission))
-
-    def _shared(self, job: Job) -> Job:
-        if self.tickets[job.id].size_bytes < arena.SHARED_FROM_BYTES:
-            return job
-        return msgspec.structs.replace(job, inputs=self._requests.share(job.inputs))

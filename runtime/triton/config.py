@@ -93,7 +93,6 @@ def apply(config: Config, model: Model, folder: Path, devices: Sequence[str]) ->
         outputs=tuple(outputs.values()),
         batching=Batching(min(max(0, config.max_batch_size), 1 << 20) or None, delay_ms),
         batched=bool(batch) and lead_with_batch([*inputs.values(), *outputs.values()]),
-        is_configured=bool(config.input),
         devices=_devices(config, model, devices),
         state=state,
     )

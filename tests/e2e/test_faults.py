@@ -150,3 +150,16 @@ def test_sigkill_leaves_no_process_file_or_shared_memory():
 
         eventually(lambda: all(map(is_gone, children)) and not any(server.temporary.iterdir()))
     assert not any("opserve" in path.name for path in set(Path("/dev/shm").iterdir()) - shared)
+
+
+def test_a_long_loop_under_the_profiler_does_not_fill_memory():
+    counter = models.parse(
+        """(int64 turns) => (int64 y) { go = Constant<value = bool {1}>() y = Loop(turns, go, zero) <
+        body = step (int64 i, bool on, int64 c) => (bool still, int64 n) { still = Identity(on) n = Add(c, one) }> }""",
+        zero=np.int64(0),
+        one=np.int64(1),
+    )
+    with Server() as server:
+        server.upload("count", counter)
+        assert server.infer("count", {"turns": np.int64(10**6)})["y"] == 10**6
+        assert psutil.Process(server.devices()[0]["pid"]).memory_info().rss < 1 << 30
