@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import socket
+from collections.abc import Sequence
 
 import uvloop
 
@@ -18,22 +19,22 @@ from service import logs
 from service.dataplane import Dataplane
 from service.http.app import follower_app
 from service.http.front import Front
-from service.http.listener import Listener
 from service.http.proxy import Proxy
+from service.listening import listen
 from service.metrics.ledger import Ledger
 from service.metrics.totals import Handover
 from service.reporting import Reporter
 from service.settings import Settings
 
 
-def main(connection: socket.socket, listening: socket.socket) -> None:
+def main(connection: socket.socket, *listening: socket.socket) -> None:
     uvloop.run(Follower(listening).run(connection))
 
 
 class Follower:
     """The supervisor calls the public methods."""
 
-    def __init__(self, listening: socket.socket) -> None:
+    def __init__(self, listening: Sequence[socket.socket]) -> None:
         self._listening = listening
         self._ledger = Ledger()
         self._stop = asyncio.Event()
@@ -52,8 +53,8 @@ class Follower:
             self.publish(model)
         self._reporter = Reporter(settings.access_log)
         front = Front(settings, Dataplane(self._executor, self._ledger, self._reporter, self._look_up))
-        listener = Listener(front, follower_app(front, Proxy(supervisor_address)))
-        self._serving = self._background.start(listener.serve_until(self._stop, self._listening))
+        app = follower_app(front, Proxy(supervisor_address))
+        self._serving = listen(front, app, self._answer_grpc, self._listening, self._stop)
         self._background.every(1, self._executor.pool.trim)
         gc.freeze()
 
@@ -73,6 +74,9 @@ class Follower:
         self._stop.set()
         await self._serving
         self._reporter.close()
+
+    async def _answer_grpc(self, path: str, payload: bytes) -> bytes:
+        return bytes(await self._supervisor.call("answer_grpc", path, payload))
 
     async def _look_up(self, name: str, number: int | None) -> None:
         await self._supervisor.call("look_up", name, number)

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from runtime.background import Background
 from runtime.errors import OpserveError
@@ -19,20 +20,28 @@ log = logging.getLogger(__name__)
 
 
 class Followers:
-    """Followers call `look_up` and `infer`. Their sockets stay open here, so a restart refuses no connection."""
+    """Followers call all but `start` and `drain`. Their sockets stay open here, so a restart refuses no connection."""
 
-    def __init__(self, settings: Settings, runtime: Runtime, supervisor_address: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        supervisor_address: str,
+        answer_grpc: Callable[[str, bytes], Awaitable[bytes]],
+    ) -> None:
+        self._answer_grpc = answer_grpc
         self._settings, self._runtime, self._address = settings, runtime, supervisor_address
         self._background = Background()
-        self._sockets: Sequence[socket.socket] = ()
+        self._sockets: Sequence[Sequence[socket.socket]] = ()
 
-    def start(self, sockets: Sequence[socket.socket]) -> None:
+    def start(self, sockets: Sequence[Sequence[socket.socket]]) -> None:
+        """One process for each group of sockets."""
         self._sockets = sockets
         for each in sockets:
             self._background.start(self._keep_alive(each))
 
     async def drain(self) -> None:
-        for each in self._sockets:
+        for each in itertools.chain.from_iterable(self._sockets):
             each.close()
         for answer in [mirror.call("drain") for mirror in self._runtime.registry.mirrors]:
             with contextlib.suppress(PeerLostError):
@@ -42,15 +51,18 @@ class Followers:
     async def look_up(self, name: str, number: int | None) -> None:
         await self._runtime.find(name, number)
 
+    async def answer_grpc(self, path: str, payload: bytes) -> bytes:
+        return await self._answer_grpc(path, payload)
+
     async def infer(
         self, name: str, number: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options
     ) -> Answer:
         return await self._runtime.executor.infer(name, number, inputs, outputs, options)
 
-    async def _keep_alive(self, listening: socket.socket) -> None:
+    async def _keep_alive(self, listening: Sequence[socket.socket]) -> None:
         runtime = self._runtime
-        while listening.fileno() >= 0:
-            child = Child("service.follower:main", "http", [listening])
+        while listening[0].fileno() >= 0:
+            child = Child("service.follower:main", "http", listening)
             peer = await child.connect(self)
             runtime.registry.mirrors.add(peer)
             try:

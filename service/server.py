@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import gc
-import importlib
+import importlib.util
 import json
 import logging
 import os
 import resource
 import signal
 import socket
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from runtime import errors
 from runtime.background import Background
@@ -22,9 +21,6 @@ from service.dataplane import Dataplane
 from service.metrics.totals import Totals
 from service.reporting import Reporter
 from service.settings import Settings
-
-if TYPE_CHECKING:
-    from service.http.front import Front
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +35,11 @@ async def serve(settings: Settings) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     logs.configure(settings.log_format)
     async with contextlib.AsyncExitStack() as cleanup:
-        sockets = [cleanup.enter_context(each) for each in _bind(settings)]
+        if settings.grpc_port is not None and not all(map(importlib.util.find_spec, ("zttp", "grpc_health"))):
+            raise errors.InvalidError("--grpc-port needs opserve's 'grpc' extra")
+        ports = [port for port in (settings.port, settings.grpc_port) if port is not None]
+        bound = [[cleanup.enter_context(each) for each in _bind(settings, port)] for port in ports]
+        sockets = list(zip(*bound, strict=True))
         reporter = Reporter(settings.access_log)
         cleanup.callback(reporter.close)
         runtime = Runtime(settings.runtime, totals)
@@ -61,30 +61,36 @@ async def _listen(
     runtime: Runtime,
     totals: Totals,
     dataplane: Dataplane,
-    sockets: list[socket.socket],
+    sockets: Sequence[Sequence[socket.socket]],
     stop: asyncio.Event,
 ) -> None:
+    """`sockets` holds those of each HTTP process, this one first."""
     from service.followers import Followers
     from service.http.app import supervisor_app
     from service.http.front import Front
     from service.http.listener import Listener
+    from service.listening import listen
 
     front, background = Front(settings, dataplane), Background()
     app = supervisor_app(front, runtime, totals)
-    public = Listener(front, app)
-    draining: list[Awaitable[object]] = []
-    if settings.grpc_port is not None:
-        draining.append(await _start_grpc(front, runtime, totals, stop))
-    url = (
-        f"{'https' if settings.tls_cert else 'http'}://{_shown(settings.host)}:{sockets[0].getsockname()[1]}"
-    )
-    draining.append(background.start(public.serve_until(stop, sockets[0])))
-    followers = None
-    if len(sockets) > 1:
-        private = private_listener()
-        followers = Followers(settings, runtime, address_of(private))
-        followers.start(sockets[1:])
-        background.start(Listener(front, app, is_public=False).serve_until(asyncio.Event(), private))
+
+    async def answer_grpc(path: str, payload: bytes) -> bytes:
+        from service.grpc.methods import Methods
+
+        return await Methods(front, runtime, totals).answer(path, payload)
+
+    serving = listen(front, app, answer_grpc, sockets[0], stop)
+    with private_listener() as private:
+        followers = Followers(settings, runtime, address_of(private), answer_grpc)
+        if len(sockets) > 1:
+            followers.start(sockets[1:])
+            background.start(
+                Listener(front, app, is_public=False).serve_until(asyncio.Event(), private.dup())
+            )
+    http_port, *grpc_ports = (each.getsockname()[1] for each in sockets[0])
+    url = f"{'https' if settings.tls_cert else 'http'}://{_shown(settings.host)}:{http_port}"
+    for port in grpc_ports:
+        log.info("listening for gRPC on %s:%d", _shown(settings.host), port)
     # Without scrapes, this is what drops the counts of models that are gone.
     background.every(30, lambda: totals.collect(runtime))
     gc.freeze()
@@ -94,24 +100,14 @@ async def _listen(
     await stop.wait()
     front.is_draining = True
     log.info("draining")
-    await asyncio.gather(*draining, *([followers.drain()] if followers else []))
+    await asyncio.gather(serving, followers.drain())
     await background.stop()
 
 
-async def _start_grpc(
-    front: "Front", runtime: Runtime, totals: Totals, stop: asyncio.Event
-) -> Awaitable[None]:
-    try:
-        from service.grpc.server import start
-    except ImportError as error:
-        raise errors.InvalidError(f"--grpc-port needs opserve's 'grpc' extra: {error}") from None
-    return await start(front, runtime, totals, stop)
-
-
-def _bind(settings: Settings) -> list[socket.socket]:
+def _bind(settings: Settings, port: int) -> list[socket.socket]:
     """One socket for each HTTP process; the kernel spreads connections among them."""
     try:
-        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)[0]
         # Alone at first: a shared port would let a second server join this one unnoticed.
         only = socket.create_server(address, family=family, backlog=4096)
         if settings.runtime.feeders == 1:
@@ -123,9 +119,7 @@ def _bind(settings: Settings) -> list[socket.socket]:
             for _ in range(settings.runtime.feeders)
         ]
     except OSError as error:
-        raise errors.InvalidError(
-            f"cannot listen on {settings.host}:{settings.port}: {error.strerror}"
-        ) from None
+        raise errors.InvalidError(f"cannot listen on {settings.host}:{port}: {error.strerror}") from None
 
 
 def _shown(host: str) -> str:

@@ -1,7 +1,6 @@
 """An inference over gRPC: messages to tensors and back."""
 
-import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,9 @@ from runtime.tensors import DTYPES, Tensor, checked_count, from_binary, pack_str
 from service.dataplane import LARGE_BYTES, Call, Dataplane
 from service.protocol.request import InferRequest, assemble, check_counts, parse_version, refuse_shared_memory
 from service.reporting import Timeline
+
+# A ModelInferResponse or an error.
+Reply = Any
 
 # The field of `contents` that holds each datatype, and that field's own type.
 _CONTENTS = {
@@ -42,35 +44,28 @@ def parse(kind: Any, payload: bytes) -> Any:
         raise InvalidError(f"the message is not a {kind.__name__}") from None
 
 
-async def infer(dataplane: Dataplane, payload: bytes, headers: Mapping[str, str]) -> Any:
-    call = Inference(dataplane, parse(messages.ModelInferRequest, payload), headers)
-    try:
-        call.begin(len(payload) > LARGE_BYTES)
-        reply = await call.reply
-    finally:
-        call.cancel()
-    if isinstance(reply, OpserveError):
-        raise reply
-    return reply
-
-
 class Inference(Call[Any]):
-    """`reply` becomes a ModelInferResponse or an error."""
+    __slots__ = ("_is_large", "_message", "_respond", "id")
 
-    __slots__ = ("_message", "id", "reply")
-
-    def __init__(self, dataplane: Dataplane, message: Any, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        dataplane: Dataplane,
+        payload: bytes,
+        headers: Mapping[str, str],
+        respond: Callable[["Inference", Reply], None],
+    ) -> None:
+        message = parse(messages.ModelInferRequest, payload)
         Call.__init__(self, dataplane, (message.model_name, None), headers)
-        self._message, self.id = message, message.id
-        self.reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._message, self.id, self._respond = message, message.id, respond
+        self._is_large = len(payload) > LARGE_BYTES
 
-    def begin(self, is_large: bool) -> None:
-        name = self._message.model_name
-        try:
-            self.target = name, parse_version(name, self._message.model_version)
-        except OpserveError as error:
-            return self.deliver(error, None)
-        self.start(is_large)
+    def begin(self, may_wait: bool) -> None:
+        if version := self._message.model_version:
+            try:
+                self.target = self.target[0], parse_version(self.target[0], version)
+            except OpserveError as error:
+                return self.deliver(error, None)
+        self.start(self._is_large and may_wait)
 
     def decode(self, model: Model) -> InferRequest:
         message, raw = self._message, self._message.raw_input_contents
@@ -92,6 +87,8 @@ class Inference(Call[Any]):
                     each.name, each.datatype, tuple(each.shape), raw[index] if raw else _contents(each)
                 )
             )
+        if not (input_parameters or message.outputs or message.parameters):
+            return InferRequest(inputs, self.id)
         outputs = [(each.name, parameters_of(each.parameters)) for each in message.outputs]
         return assemble(message.id, parameters_of(message.parameters), inputs, input_parameters, outputs)
 
@@ -102,9 +99,8 @@ class Inference(Call[Any]):
             reply.raw_output_contents.append(bytes(each.data))
         return reply
 
-    def deliver(self, reply: Any | OpserveError, timeline: Timeline | None) -> None:
-        if not self.reply.done():
-            self.reply.set_result(reply)
+    def deliver(self, reply: Reply, timeline: Timeline | None) -> None:
+        self._respond(self, reply)
 
 
 def _contents(tensor: Any) -> bytes:

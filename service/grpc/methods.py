@@ -1,9 +1,9 @@
 """Every gRPC method but inference. Each converts, calls what HTTP calls, and converts back."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
+from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as messages
 
 from runtime import errors
@@ -11,39 +11,62 @@ from runtime.models.loading import Version
 from runtime.runtime import Runtime
 from runtime.triton import config as triton
 from service.access import Need
-from service.grpc.inference import parameters_of
+from service.grpc.inference import parameters_of, parse
 from service.http.front import Front
 from service.metrics.totals import Totals
 from service.protocol import descriptions
 from service.protocol.request import load_arguments, parse_version
+
+SERVICE = "inference.GRPCInferenceService"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+
+# By name: the key that it needs, and the method of `Methods` that answers it.
+_TRITON_METHODS = {
+    "ServerLive": (Need.NOTHING, "_live"),
+    "ServerReady": (Need.NOTHING, "_ready"),
+    "ModelReady": (Need.NOTHING, "_model_ready"),
+    "ServerMetadata": (Need.API, "_metadata"),
+    "ModelMetadata": (Need.API, "_model_metadata"),
+    "ModelConfig": (Need.API, "_model_config"),
+    "ModelStatistics": (Need.API, "_statistics"),
+    "RepositoryIndex": (Need.API, "_index"),
+    "RepositoryModelLoad": (Need.ADMIN, "_load"),
+    "RepositoryModelUnload": (Need.ADMIN, "_unload"),
+}
+NEEDS = {
+    **{f"/{SERVICE}/{name}": need for name, (need, _) in _TRITON_METHODS.items()},
+    **dict.fromkeys((HEALTH_CHECK, "/grpc.health.v1.Health/Watch"), Need.NOTHING),
+}
 
 
 class Methods:
     def __init__(self, front: Front, runtime: Runtime, totals: Totals) -> None:
         self._front, self._runtime, self._totals = front, runtime, totals
 
-    def by_name(self) -> dict[str, tuple[Need, Callable[[Any], Awaitable[Any]]]]:
-        return {
-            "ServerLive": (Need.NOTHING, self._live),
-            "ServerReady": (Need.NOTHING, self._ready),
-            "ModelReady": (Need.NOTHING, self._model_ready),
-            "ServerMetadata": (Need.API, self._metadata),
-            "ModelMetadata": (Need.API, self._model_metadata),
-            "ModelConfig": (Need.API, self._model_config),
-            "ModelStatistics": (Need.API, self._statistics),
-            "RepositoryIndex": (Need.API, self._index),
-            "RepositoryModelLoad": (Need.ADMIN, self._load),
-            "RepositoryModelUnload": (Need.ADMIN, self._unload),
-        }
+    async def answer(self, path: str, payload: bytes) -> bytes:
+        """The caller has checked the key."""
+        if path == HEALTH_CHECK:
+            reply = self._health(parse(health_pb2.HealthCheckRequest, payload))
+        else:
+            name = path.rpartition("/")[2]
+            reply = await getattr(self, _TRITON_METHODS[name][1])(
+                parse(getattr(messages, f"{name}Request"), payload)
+            )
+        return bytes(reply.SerializeToString())
 
-    def is_ready(self) -> bool:
+    def _is_ready(self) -> bool:
         return not self._front.is_draining and self._runtime.unready_reason() is None
+
+    def _health(self, message: Any) -> Any:
+        if message.service not in ("", SERVICE):
+            raise errors.NotFoundError(f"unknown service; ask for '' or '{SERVICE}'")
+        return health_pb2.HealthCheckResponse(status="SERVING" if self._is_ready() else "NOT_SERVING")
 
     async def _live(self, message: Any) -> Any:
         return messages.ServerLiveResponse(live=True)
 
     async def _ready(self, message: Any) -> Any:
-        return messages.ServerReadyResponse(ready=self.is_ready())
+        return messages.ServerReadyResponse(ready=self._is_ready())
 
     async def _model_ready(self, message: Any) -> Any:
         try:

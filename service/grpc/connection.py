@@ -1,0 +1,273 @@
+"""One gRPC connection, on zttp's HTTP/2. grpcio's own server costs ten times what a small model's request does."""
+
+import asyncio
+import functools
+import struct
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+from urllib.parse import quote
+
+import zttp
+from uvicorn.server import ServerState
+
+from runtime import errors
+from service.http.connection import _MIN_PROGRESS_BYTES as MIN_PROGRESS_BYTES
+from service.http.connection import IDLE_SECONDS
+from service.http.front import Front
+from service.status import status_of
+
+# By HTTP status; any other is INTERNAL.
+_CODES = {400: 3, 504: 4, 404: 5, 403: 7, 413: 8, 507: 8, 409: 9, 501: 12, 503: 14, 401: 16}
+_HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"identity,deflate,gzip")]
+_OK = [(b"grpc-status", b"0")]
+_PREFIX = struct.Struct(">BI")
+_SPELT_OUT = "".join(chr(code) for code in range(32, 127) if chr(code) != "%")
+_LAST_STREAM = (1 << 31) - 1
+# A connection is not read further while this many of its requests are unanswered.
+_MAX_UNANSWERED = 256
+
+
+class Rpc:
+    """One call. A subclass hears of its messages, and answers with `send` and `finish`."""
+
+    __slots__ = (
+        "_chunks",
+        "_has_replied",
+        "_needed_bytes",
+        "connection",
+        "headers",
+        "pending_bytes",
+        "stream",
+    )
+
+    def __init__(self, connection: "Connection", stream_id: int, headers: Mapping[str, str]) -> None:
+        self.connection, self.headers = connection, headers
+        self.stream = connection.http2.stream(stream_id)
+        # Of the message that is still arriving.
+        self.pending_bytes = 0
+        self._chunks: list[bytes] = []
+        self._needed_bytes = _PREFIX.size
+        self._has_replied = False
+
+    def received(self, payload: bytes, coding: str | None) -> None:
+        raise NotImplementedError
+
+    def ended(self) -> None:
+        """The client has sent its last message."""
+
+    def cancel(self) -> None:
+        """The client has gone, or the call has failed."""
+
+    def wind_up(self) -> None:
+        """The server is stopping; a call that could stay open for ever must now come to its end."""
+
+    def send(self, payload: bytes) -> None:
+        if not self._has_replied:
+            self._has_replied = True
+            self.stream.send_response(200, _HEADERS)
+        self.stream.send_data(_PREFIX.pack(0, len(payload)) + payload)
+        self.connection.flush_soon()
+
+    def finish(self, error: Exception | None = None, status: int | None = None) -> None:
+        if not self.connection.forget(self):
+            return
+        trailers = _OK
+        if error is not None:
+            self.cancel()
+            failure = errors.as_failure(error)
+            # Clients drop calls whose headers pass 8 KB.
+            text = quote(
+                str(failure).encode(errors="replace")[:2000].decode(errors="ignore").strip(), _SPELT_OUT
+            )
+            trailers = [
+                (b"grpc-status", b"%d" % _CODES.get(status or status_of(failure), 13)),
+                (b"grpc-message", text.encode()),
+            ]
+        if self._has_replied:
+            self.stream.end_message(trailers)
+        else:
+            self.stream.send_response(200, _HEADERS + trailers, True)
+        self.connection.flush_soon()
+
+    def feed(self, data: bytes) -> None:
+        front = self.connection.front
+        if self.pending_bytes + len(data) < self._needed_bytes:
+            return self._keep(data)
+        if self._chunks:
+            data = b"".join([*self._chunks, data])
+            self.discard_input()
+        start, limit = 0, front.settings.max_request_bytes
+        self._needed_bytes = _PREFIX.size
+        while len(data) - start >= _PREFIX.size:
+            is_compressed, length = _PREFIX.unpack_from(data, start)
+            if length > limit:
+                raise errors.TooLargeError(f"the message is larger than the limit of {limit} bytes")
+            end = start + _PREFIX.size + length
+            if end > len(data):
+                self._needed_bytes = end - start
+                break
+            self.received(
+                data[start + _PREFIX.size : end],
+                self.headers.get("grpc-encoding", "") if is_compressed else None,
+            )
+            if end == len(data) or self.stream.stream_id not in self.connection.calls:
+                return
+            start = end
+        self._keep(data[start:])
+
+    def discard_input(self) -> None:
+        self.connection.front.buffered_bytes -= self.pending_bytes
+        self._chunks, self.pending_bytes = [], 0
+
+    def _keep(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self.pending_bytes += len(data)
+        self.connection.front.buffered_bytes += len(data)
+
+
+# Makes the call for a path, or raises why not. It runs before any message is taken in.
+Router = Callable[["Connection", int, bytes, Mapping[str, str]], Rpc]
+
+
+@functools.lru_cache(maxsize=256)
+def _as_text(fields: tuple[tuple[bytes, bytes], ...]) -> Mapping[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in fields}
+
+
+class Connection(asyncio.Protocol):
+    """Has the methods through which uvicorn's server drains its own connections."""
+
+    def __init__(self, front: Front, route: Router, server_state: ServerState, **_: Any) -> None:
+        self.front = front
+        self.http2 = zttp.Connection(zttp.SERVER, zttp.HTTP2)
+        self.calls: dict[int, Rpc] = {}
+        self._route = route
+        self._connections = cast(set["Connection"], server_state.connections)
+        self._loop = asyncio.get_running_loop()
+        self._is_flushing = self._is_closing = self._is_paused = False
+        self._unanswered = self._moved_bytes = 0
+        self._progress_at = time.monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.add(self)
+        self.http2.initiate_connection()
+        self._flush()
+        if len(self._connections) > self.front.settings.max_connections:
+            self.shutdown()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        for call in list(self.calls.values()):
+            self._abandon(call)
+
+    def data_received(self, data: bytes) -> None:
+        self._moved_bytes += len(data)
+        try:
+            self.http2.receive_data(data)
+            while (event := self.http2.next_event()) is not zttp.NEED_DATA:
+                if type(event) is zttp.Request:
+                    self._open(event)
+                elif type(event) is zttp.ConnectionClosed:
+                    return self._transport.close()
+                elif type(event) is not zttp.WindowUpdate and (
+                    call := self.calls.get(getattr(event, "stream_id", 0))
+                ):
+                    self._pass_on(event, call)
+        except zttp.ProtocolError:
+            self._flush()
+            return self._transport.close()
+        self._flush()
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+        self.count_unanswered(0)
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self.count_unanswered(0)
+
+    def count_unanswered(self, change: int) -> None:
+        """For streams, which could otherwise send without bound."""
+        self._unanswered += change
+        should_pause = self._unanswered >= _MAX_UNANSWERED or self._is_paused
+        if not self._transport.is_closing() and should_pause == self._transport.is_reading():
+            (self._transport.pause_reading if should_pause else self._transport.resume_reading)()
+
+    def forget(self, call: Rpc) -> bool:
+        """Returns whether the call was still open."""
+        self._moved_bytes += MIN_PROGRESS_BYTES
+        call.discard_input()
+        return self.calls.pop(call.stream.stream_id, None) is not None
+
+    def flush_soon(self) -> None:
+        if not self._is_flushing:
+            self._is_flushing = True
+            self._loop.call_soon(self._flush)
+
+    def retire(self, within: float = 0) -> None:
+        """Asks the client to move to a new connection. What it has begun meanwhile is still served."""
+        self.http2.close(0, _LAST_STREAM)
+        self._flush()
+
+    def shutdown(self) -> None:
+        self._is_closing = True
+        for call in list(self.calls.values()):
+            call.wind_up()
+        self.retire()
+
+    def check_progress(self, now: float) -> None:
+        """Called every second. Drops a client that stalls within a message or in reading, or stays idle."""
+        buffered = sum(call.pending_bytes for call in self.calls.values())
+        is_unread = self.http2.has_pending_send() or self._transport.get_write_buffer_size()
+        is_waited_for = is_unread or (buffered and self._transport.is_reading())
+        if self._moved_bytes >= MIN_PROGRESS_BYTES or (self.calls and not is_waited_for):
+            self._moved_bytes, self._progress_at = 0, now
+        timeout = self.front.settings.client_timeout_seconds
+        if now - self._progress_at > (timeout if is_waited_for else max(timeout, IDLE_SECONDS)):
+            self._transport.abort() if is_waited_for else self.shutdown()
+
+    def _open(self, request: zttp.Request) -> None:
+        headers = _as_text(tuple(request.headers))
+        try:
+            call = self.calls[request.stream_id] = self._route(self, request.stream_id, request.path, headers)
+            if self._is_closing:
+                raise errors.UnavailableError("the server is shutting down")
+            if request.end_stream:
+                call.ended()
+        except Exception as error:
+            self.calls.setdefault(request.stream_id, Rpc(self, request.stream_id, headers)).finish(
+                error, 501 if isinstance(error, UnimplementedError) else None
+            )
+
+    def _pass_on(self, event: object, call: Rpc) -> None:
+        try:
+            if type(event) is zttp.Data:
+                call.feed(event.data)
+            elif type(event) is zttp.RstStream:
+                self._abandon(call)
+            elif call.pending_bytes:
+                raise errors.InvalidError("the call ended within a message")
+            else:
+                call.ended()
+        except Exception as error:
+            call.finish(error)
+
+    def _abandon(self, call: Rpc) -> None:
+        self.forget(call)
+        call.cancel()
+
+    def _flush(self) -> None:
+        self._is_flushing = False
+        if self._transport.is_closing():
+            return
+        if data := self.http2.data_to_send():
+            self._moved_bytes += len(data)
+            self._transport.write(data)
+        if self._is_closing and not self.calls and not self.http2.has_pending_send():
+            self._transport.close()
+
+
+class UnimplementedError(errors.NotFoundError):
+    """No such method."""

@@ -1,0 +1,35 @@
+"""What one HTTP process listens on. The supervisor and its followers do this alike."""
+
+import asyncio
+import functools
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, cast
+
+from starlette.types import ASGIApp
+
+from service.http.front import Front
+from service.http.listener import Listener
+
+
+def listen(
+    front: Front,
+    app: ASGIApp,
+    answer_grpc: Callable[[str, bytes], Awaitable[bytes]],
+    sockets: Sequence[socket.socket],
+    stop: asyncio.Event,
+) -> Awaitable[object]:
+    """Serves HTTP on the first socket, and gRPC on a second. The result ends once they have drained."""
+    listeners = [Listener(front, app)]
+    if len(sockets) > 1:
+        from service.grpc.calls import route
+        from service.grpc.connection import Connection
+
+        listeners.append(Listener(front, app))
+        protocol = functools.partial(Connection, front, functools.partial(route, answer_grpc))
+        listeners[-1].config.http_protocol_class = cast(Any, protocol)
+        if tls := listeners[-1].config.ssl:
+            tls.set_alpn_protocols(["h2"])
+    return asyncio.gather(
+        *(each.serve_until(stop, listening) for each, listening in zip(listeners, sockets, strict=True))
+    )
