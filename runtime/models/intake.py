@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -70,7 +71,19 @@ def parse(model: Path) -> ModelProto:
         raise formats.not_a_model(model) from None
     if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
         raise formats.not_a_model(model)
+    for text in _shown_texts(proto):
+        if isinstance(text, bytes):
+            raise InvalidError(f"the model is damaged: its name or property {text[:64]!r} is not UTF-8")
     return proto
+
+
+def _shown_texts(proto: ModelProto) -> Iterator[str | bytes]:
+    """What metadata shows. Text that is not UTF-8 comes out of protobuf as bytes."""
+    for value in (*proto.graph.input, *proto.graph.output):
+        yield value.name
+        yield from (size.dim_param for size in value.type.tensor_type.shape.dim)
+    for entry in proto.metadata_props:
+        yield from (entry.key, entry.value)
 
 
 def external_sizes(proto: ModelProto) -> dict[str, int]:
@@ -79,9 +92,14 @@ def external_sizes(proto: ModelProto) -> dict[str, int]:
     for tensor in filter(is_external, all_tensors(proto)):
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
-        if not (offset.isascii() and offset.isdigit()):
-            raise InvalidError(f"the external data of '{tensor.name}' has the offset '{offset[:32]}'")
-        sizes[location] = max(sizes.get(location, 0), int(offset) + tensor_bytes(tensor))
+        try:
+            if not isinstance(location, str) or int(offset) < 0:
+                raise ValueError
+            sizes[location] = max(sizes.get(location, 0), int(offset) + tensor_bytes(tensor))
+        except (ValueError, KeyError, OverflowError):
+            raise InvalidError(
+                f"the external tensor '{tensor.name}' has no valid location, offset or datatype"
+            ) from None
     return sizes
 
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runtime import errors
 from runtime.runtime import Runtime
-from service.http.bodies import ReplyResponse
+from service.http.bodies import Buffering, ReplyResponse
 from service.http.exchange import error_reply
 from service.http.front import Front
 from service.http.routes import console, inference, models, profiles, repository, server, settings
@@ -51,6 +51,7 @@ def _app(front: Front) -> FastAPI:
     app.add_exception_handler(HTTPException, _routing_error)
     app.add_exception_handler(RequestValidationError, _query_error)
     app.add_middleware(_Failures)
+    app.add_middleware(Buffering, front)
     return app
 
 

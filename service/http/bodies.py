@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime import errors
 from service.http import codec, compression
@@ -20,8 +20,8 @@ T = TypeVar("T")
 MAX_SETTING_BYTES = 1 << 20
 # For the settings that hold tensors.
 MAX_EXAMPLE_BYTES = 64 << 20
-# All bodies in memory together may be this many times the limit for one.
-_BUFFERED_REQUESTS = 2
+# All bodies in memory together may be this many times the limit for one, or this much if that is more.
+_BUFFERED_REQUESTS, _MIN_BUFFERED_BYTES = 2, 256 << 20
 _WRITE_BYTES = 1 << 20
 
 
@@ -35,6 +35,21 @@ class ReplyResponse(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         for index, part in enumerate(self._parts, 1):
             await send({"type": "http.response.body", "body": part, "more_body": index < len(self._parts)})
+
+
+class Buffering:
+    """Middleware. A body counts as in memory until it is answered, since it may wait long to be decoded."""
+
+    def __init__(self, app: ASGIApp, front: Front) -> None:
+        self._app, self._front = app, front
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope["state"]
+        state["buffered_bytes"] = 0
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._front.buffered_bytes -= state["buffered_bytes"]
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -53,15 +68,13 @@ def limit_of(request: Request, max_bytes: int | None) -> int:
 
 async def read(request: Request, max_bytes: int | None = None) -> bytearray:
     front, body = front_of(request), bytearray()
-    all_bytes = max(_BUFFERED_REQUESTS * front.settings.max_request_bytes, 1 << 30)
-    try:
-        async for chunk in _chunks(request, limit_of(request, max_bytes)):
-            body += chunk
-            front.buffered_bytes += len(chunk)
-            if front.buffered_bytes > all_bytes:
-                raise errors.UnavailableError("too many large requests are arriving at once")
-    finally:
-        front.buffered_bytes -= len(body)
+    all_bytes = max(_BUFFERED_REQUESTS * front.settings.max_request_bytes, _MIN_BUFFERED_BYTES)
+    async for chunk in _chunks(request, limit_of(request, max_bytes)):
+        if len(body) >= MAX_SETTING_BYTES and front.buffered_bytes + len(chunk) > all_bytes:
+            raise errors.UnavailableError("too many large requests are under way at once")
+        body += chunk
+        front.buffered_bytes += len(chunk)
+        request.state.buffered_bytes += len(chunk)
     return body
 
 

@@ -1,6 +1,7 @@
 """An inference over HTTP, from headers and body to a reply. The fast path and ASGI both use exactly this."""
 
 import re
+import threading
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -14,7 +15,7 @@ from runtime.tensors import Tensor
 from service.dataplane import LARGE_BYTES, TIMING_HEADER, Call, Dataplane, Target
 from service.http import codec, compression
 from service.http.codec import Buffer
-from service.protocol.request import InferRequest
+from service.protocol.request import InferRequest, sendable
 from service.reporting import Timeline
 from service.status import status_of
 
@@ -28,6 +29,9 @@ _MAX_NAME_LENGTH = 1024
 _SAFE_ID = re.compile(r"[!-~]{1,128}")
 # Writing a tensor as JSON, or compressing it, costs about as much as reading this many times its size.
 _GROWTH = 16
+# Bodies that inflate to more take turns: each costs its sender a thousandth of the memory that it takes.
+_SHARED_INFLATED_BYTES = 16 << 20
+_inflating_alone = threading.Lock()
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -64,9 +68,15 @@ class Head:
         )
 
     def decode(self, body: Buffer, model: Model) -> InferRequest:
-        if self.request_coding:
-            body = compression.inflate(body, self.request_coding, self.max_bytes)
-        return codec.decode(body, self.json_bytes, model)
+        coding = self.request_coding
+        if not coding:
+            return codec.decode(body, self.json_bytes, model)
+        try:
+            inflated = compression.inflate(body, coding, min(self.max_bytes, _SHARED_INFLATED_BYTES))
+        except errors.TooLargeError:
+            with _inflating_alone:
+                return codec.decode(compression.inflate(body, coding, self.max_bytes), self.json_bytes, model)
+        return codec.decode(inflated, self.json_bytes, model)
 
 
 class Exchange(Call[Reply]):
@@ -130,7 +140,7 @@ class ReformatExchange(Exchange):
         if len(request.inputs) != 1:
             raise errors.InvalidError(f"a reformat request has one input, not {len(request.inputs)}")
         (tensor,) = request.inputs
-        conversion = parse_conversion(request.parameters or {})
+        conversion = parse_conversion(sendable(request.parameters or {}))
         tensor.name = request.outputs[0] if request.outputs else tensor.name
         if len(tensor.name) > _MAX_NAME_LENGTH:  # No model bounds it, and replies' beginnings are cached.
             raise errors.InvalidError(f"a tensor's name may have at most {_MAX_NAME_LENGTH} characters")

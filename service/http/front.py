@@ -47,7 +47,7 @@ class Front:
         self.dataplane = dataplane
         self.access = Access(settings)
         self.is_draining = False
-        # The bytes of bodies that are still arriving through ASGI.
+        # The bytes of bodies that came through ASGI and are not yet answered.
         self.buffered_bytes = 0
         # A client sends the same headers again and again, so what they mean is remembered.
         self.recognize = functools.lru_cache(maxsize=2048)(self._recognize)

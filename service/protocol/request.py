@@ -62,6 +62,17 @@ def refuse_shared_memory(name: str, parameters: Parameters) -> None:
         raise InvalidError(f"tensor '{name}' is in shared memory, which this server does not support")
 
 
+def sendable(parameters: Parameters) -> dict[str, Any]:
+    """Parameters that go on to a worker. JSON can hold more than the messages between processes can."""
+    try:
+        msgspec.msgpack.encode(parameters)
+    except (OverflowError, RecursionError):
+        raise InvalidError(
+            "a layout parameter holds an integer beyond 64 bits, or is nested too deeply"
+        ) from None
+    return dict(parameters)
+
+
 def check_counts(inputs: int, outputs: int) -> None:
     if inputs > MAX_TENSORS or outputs > MAX_TENSORS:
         raise InvalidError(f"a request may name at most {MAX_TENSORS} inputs, and as many outputs")
@@ -90,9 +101,9 @@ def assemble(
             request.binary_by_output = request.binary_by_output or {}
             request.binary_by_output[name] = own.binary_data
         if given.get("layout") is not None:
-            output_layouts[name] = dict(given)
+            output_layouts[name] = sendable(given)
     input_layouts = {
-        name: dict(given) for name, given in input_parameters.items() if given.get("layout") is not None
+        name: sendable(given) for name, given in input_parameters.items() if given.get("layout") is not None
     }
     if parameters or input_layouts or output_layouts:
         common = _convert(parameters or {}, _RequestParameters, "the request")
