@@ -36,6 +36,8 @@ DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 FLOATS = frozenset({"FP16", "BF16", "FP32", "FP64"})
 
 _LENGTH = struct.Struct("<I")
+# Below this, a copy costs less than making a view.
+_COPIED_BYTES = 4096
 
 
 class Tensor(msgspec.Struct, array_like=True, gc=False):
@@ -48,11 +50,11 @@ class Tensor(msgspec.Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, name: str, array: Array) -> "Tensor":
-        """Wraps `array`, without a copy where its memory is already in the right form."""
+        """Wraps `array`. The data may be a view of it, or a copy."""
         if array.dtype.kind in "OU":
             return cls(name, "BYTES", array.shape, pack_strings([text.encode() for text in array.flat]))
-        flat = np.ascontiguousarray(array).reshape(-1)
-        return cls(name, DATATYPES[array.dtype], array.shape, flat.view(np.uint8).data)
+        data = array.tobytes() if array.nbytes < _COPIED_BYTES else array.ravel().view(np.uint8).data
+        return cls(name, DATATYPES[array.dtype], array.shape, data)
 
     def array(self) -> Array:
         """A view of the data. Strings become `str` objects, the only form that onnxruntime reads right."""

@@ -193,9 +193,15 @@ class Scheduler(Generic[J]):
 
 
 def _choose_lane(model: ModelQueue[J], now: float) -> Lane[J] | None:
-    ready = [lane for lane in model.active if lane.ready_at() <= now]
+    ready = list(model.active)
+    if model.policy.delay_seconds:
+        ready = [lane for lane in ready if lane.ready_at() <= now]
     if len(ready) <= 1:
         return ready[0] if ready else None
+    return _most_deserving(ready, now)
+
+
+def _most_deserving(ready: list[Lane[J]], now: float) -> Lane[J]:
     urgent = min(lane.priority for lane in ready)
     return min(
         (
@@ -214,6 +220,8 @@ def _take(lane: Lane[J]) -> Batch[J] | None:
     if not waiting:
         return None
     head = waiting[0]
+    if head.rows == 1 and len(waiting) == 1:
+        return Batch(lane, [waiting.pop()], 1, head.length)
     limit = lane.row_limit(head.length)
     # What was already cut can only go on in pieces.
     if lane.divisible and head.rows > limit and (policy.split or head.is_cut):

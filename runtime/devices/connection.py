@@ -1,9 +1,7 @@
 """A worker's end of the link to one HTTP process."""
 
-import contextlib
 import os
 import socket
-from collections.abc import Iterator
 
 import msgspec
 
@@ -13,6 +11,7 @@ from runtime.ipc.arena import Arena
 from runtime.ipc.frames import FrameReader, frame
 
 _READ_BYTES = 1 << 16
+_DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
 
 
 class Connection:
@@ -31,16 +30,19 @@ class Connection:
         self._decode = msgspec.msgpack.Decoder(Submission, ext_hook=requests.ext_hook).decode
         self.send(Report([]))
 
-    def receive(self) -> Iterator[Submission]:
+    def receive(self) -> list[Submission]:
         """All that has arrived. Raises ConnectionError once the other side has gone."""
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                chunk = self.socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
-                if not chunk:
-                    raise ConnectionError
-                yield from map(self._decode, self._reader.feed(chunk))
-                if len(chunk) < _READ_BYTES:
-                    return
+        submissions: list[Submission] = []
+        while True:
+            try:
+                chunk = self.socket.recv(_READ_BYTES, _DO_NOT_WAIT)
+            except BlockingIOError:
+                return submissions
+            if not chunk:
+                raise ConnectionError
+            submissions += map(self._decode, self._reader.feed(chunk))
+            if len(chunk) < _READ_BYTES:
+                return submissions
 
     def send_outputs(self, report: Report) -> None:
         groups = [result.outputs for result in report.results]

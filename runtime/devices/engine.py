@@ -16,7 +16,6 @@ from runtime.errors import InvalidError
 from runtime.profiling.sampling import Window
 from runtime.tensors import Array, Tensor
 
-
 _RUNAWAY_BYTES = 64 << 20
 
 

@@ -212,11 +212,13 @@ class HostedReformat(Hosted):
 
 
 def _bounded(outputs: dict[str, Array]) -> dict[str, Array]:
-    size = sum([array.nbytes for array in outputs.values()])
+    size = 0
+    for array in outputs.values():
+        size += array.nbytes
     if size > MAX_REPLY_BYTES:
         raise TooLargeError(f"the outputs take {size} bytes; a reply may hold {MAX_REPLY_BYTES}")
     return outputs
 
 
 def _whole(outputs: dict[str, Array]) -> list[Tensor]:
-    return [Tensor.of(name, array) for name, array in _bounded(outputs).items()]
+    return list(map(Tensor.of, outputs, _bounded(outputs).values()))

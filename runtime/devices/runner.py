@@ -1,5 +1,6 @@
 """Where a worker's runs happen, and the watchdog that ends those that take too long."""
 
+import functools
 import os
 import time
 from collections import deque
@@ -36,6 +37,7 @@ class Runner:
         self._timeout_seconds = settings.run_timeout_seconds
         self._thread = ThreadPoolExecutor(1, "device") if settings.device.is_accelerator else None
         self._options = run_options()
+        self._is_terminated = False
         self._current: tuple[float, Any, dict[Arena, list[int]]] | None = None
         self._posted: deque[Callable[[], object]] = deque()
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
@@ -59,13 +61,8 @@ class Runner:
         """
         if self._thread is None:
             then(self._guarded(work, jobs))
-            return
-
-        def on_thread() -> None:
-            outcome = self._guarded(work, jobs)
-            self.post(lambda: then(outcome))
-
-        self._thread.submit(on_thread)
+        else:
+            self._thread.submit(lambda: self.post(functools.partial(then, self._guarded(work, jobs))))
 
     def watch(self) -> None:
         """Called a few times a second from another thread."""
@@ -73,15 +70,15 @@ class Runner:
             started, options, jobs = current
             overdue = time.monotonic() - started - self._timeout_seconds
             if overdue > 0:
-                options.terminate = True
+                self._is_terminated = options.terminate = True
             if overdue > _GRACE_SECONDS:
                 for arena in jobs:
                     arena.post_overdue()
                 os._exit(1)
 
     def _guarded(self, work: Callable[[Any], T], jobs: dict[Arena, list[int]]) -> Outcome[T]:
-        if self._options.terminate:
-            self._options = run_options()
+        if self._is_terminated:
+            self._is_terminated, self._options = False, run_options()
         for arena, ids in jobs.items():
             arena.post_running(ids)
         value: T | errors.OpserveError

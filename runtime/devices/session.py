@@ -144,23 +144,34 @@ class Session:
                 self._trace = next(Path(folder).iterdir()).open("rb")
         if self.provider not in self.engine.get_providers():
             raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
-        self.output_names: list[str] = [output.name for output in self.engine.get_outputs()]
+        inputs, outputs = (
+            self.engine.get_inputs() + self.engine.get_overridable_initializers(),
+            self.engine.get_outputs(),
+        )
+        self.output_names: list[str] = [each.name for each in outputs]
+        self._takes_bfloat16 = any("bfloat16" in each.type for each in inputs)
+        self._gives_plain_tensors = not bfloat16_outputs and all(
+            each.type.startswith("tensor") for each in outputs
+        )
 
     def run(
         self, feeds: dict[str, Array], names: Sequence[str] | None = None, options: Any = None
     ) -> dict[str, Array]:
         """The outputs by name; an optional output with no value is left out."""
         names = names or self.output_names
-        values = {name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()}
+        values = feeds
+        if self._takes_bfloat16:
+            values = {
+                name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()
+            }
         try:
             results = self.engine.run(names, values, options or run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
-        return {
-            name: self.as_array(name, result)
-            for name, result in zip(names, results, strict=True)
-            if result is not None
-        }
+        outputs = dict(zip(names, results, strict=False))
+        if self._gives_plain_tensors:
+            return outputs
+        return {name: self.as_array(name, result) for name, result in outputs.items() if result is not None}
 
     def run_bound(self, binding: Any, feeds: dict[str, Array], options: Any) -> None:
         """`feeds` are what was bound, for the message of a failure."""

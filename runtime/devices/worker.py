@@ -29,6 +29,9 @@ from runtime.tensors import Tensor
 Notify = Callable[..., None]
 
 
+_EVENTS = 32
+
+
 class Worker:
     """Holds nothing that a crash could lose: the other side keeps each job until it is answered."""
 
@@ -50,7 +53,7 @@ class Worker:
     def serve(self) -> None:
         timeout: float | None = None
         while True:
-            for descriptor, _ in self._poller.poll(timeout):
+            for descriptor, _ in self._poller.poll(timeout, _EVENTS):
                 if connection := self._connections.get(descriptor):
                     self._receive(connection)
                 elif descriptor == self.runner.wakeup:
@@ -58,7 +61,7 @@ class Worker:
                 else:
                     self._accept()
             timeout = None
-            if self._scheduler and self._can_start():
+            if self._scheduler and (not self._running or self._should_stage()):
                 now = time.monotonic()
                 if batch := self._scheduler.next_batch(now):
                     self._start(batch)
@@ -134,10 +137,10 @@ class Worker:
             del self._connections[connection.socket.fileno()]
             connection.socket.close()
 
-    def _can_start(self) -> bool:
+    def _should_stage(self) -> bool:
         """A second batch is staged behind the running one, once enough waits that it would not be a runt."""
-        if len(self._running) != 1:
-            return not self._running
+        if len(self._running) > 1:
+            return False
         (running,) = self._running
         unanswered = sum(len(connection.waiting) for connection in self._connections.values())
         return unanswered >= 2 * len(running.pieces) or running.pieces[-1].is_cut
@@ -177,7 +180,8 @@ class Worker:
                     results.setdefault(job.origin, []).append(result)
         else:
             self._recover(hosted, batch, outcome.value)
-        key, limit, counted = hosted.hosting.model.key, batch.lane.row_limit(batch.length), True
+        key, counted = hosted.hosting.model.key, True
+        limit = batch.lane.row_limit(batch.length) if batch.rows > 1 else 0
         rows = (
             batch.rows if batch.lane.divisible else hosted.hosting.model.rows_in(batch.pieces[0].job.inputs)
         )
@@ -188,7 +192,8 @@ class Worker:
             counted = False
         if hosted.sampler and isinstance(outcome.value, list):
             self._try_confirming(hosted, batch.pieces[0].job)
-        self._harvest_if_complete(hosted, now)
+        if hosted.engine and hosted.engine.window:
+            self._harvest_if_complete(hosted, now)
         self.residency.advance()
 
     def _recover(self, hosted: Hosted, batch: Batch[Job], error: errors.OpserveError) -> None:

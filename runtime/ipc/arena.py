@@ -1,5 +1,6 @@
 """Shared memory through which large tensors cross between two processes with a single copy."""
 
+import array
 import bisect
 import mmap
 import os
@@ -23,7 +24,8 @@ _KEPT_BYTES = 32 << 20
 _BOARD_BYTES = 128 << 10
 _ALIGNMENT = 64
 _REFERENCE = struct.Struct("<QQQ")
-_BOARD = struct.Struct("<qq")
+# The places on the board.
+_OVERDUE, _COUNT, _IDS = range(3)
 
 
 def create_memory() -> int:
@@ -46,39 +48,20 @@ class Arena:
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, _ARENA_BYTES)
         self._bytes = np.frombuffer(self._memory, np.uint8)
+        self._board = memoryview(self._memory)[:_BOARD_BYTES].cast("q")
         self._blocks: list[tuple[int, int]] = []
         self._touched = self._owner_start = 0
         self._owner: Callable[[], Array | None] = lambda: None
 
     def share(self, groups: Sequence[list[Tensor]]) -> Sequence[list[Tensor]]:
         """One message's tensors, with their data moved to one block here if that pays and there is room."""
-        size = sum(
-            [
-                len(each.data) + _ALIGNMENT
-                for group in groups
-                for each in group
-                if len(each.data) >= _MOVED_BYTES
-            ]
-        )
+        size = 0
+        for group in groups:
+            for each in group:
+                if (length := len(each.data)) >= _MOVED_BYTES:
+                    size += length + _ALIGNMENT
         start = self._allocate(size) if size >= SHARED_FROM_BYTES else None
-        if start is None:
-            return groups
-        memory, at = self._memory, start + _ALIGNMENT
-
-        def move(tensor: Tensor) -> Tensor:
-            nonlocal at
-            length = len(tensor.data)
-            if length < _UNLOCKED_BYTES:
-                memory[at : at + length] = tensor.data
-            else:
-                self._bytes[at : at + length] = np.frombuffer(tensor.data, np.uint8)
-            reference = msgspec.msgpack.Ext(0, _REFERENCE.pack(start, at, length))
-            at += length + -length % _ALIGNMENT
-            return Tensor(tensor.name, tensor.datatype, tensor.shape, reference)
-
-        return [
-            [move(each) if len(each.data) >= _MOVED_BYTES else each for each in group] for group in groups
-        ]
+        return groups if start is None else self._move(groups, start)
 
     def ext_hook(self, code: int, reference: memoryview) -> memoryview:
         start, at, length = _REFERENCE.unpack(reference)
@@ -100,19 +83,39 @@ class Arena:
             self._touched = end
 
     def post_running(self, job_ids: Sequence[int]) -> None:
-        struct.pack_into(f"<{len(job_ids) + 2}q", self._memory, 0, 0, len(job_ids), *job_ids)
+        board, count = self._board, len(job_ids)
+        if count == 1:
+            board[_IDS] = job_ids[0]
+        elif count:
+            board[_IDS : _IDS + count] = array.array("q", job_ids)
+        board[_COUNT] = count
 
     def post_overdue(self) -> None:
-        self._memory[0] = 1
+        self._board[_OVERDUE] = 1
 
     def running(self) -> tuple[int, ...]:
-        return struct.unpack_from(f"<{self.running_count()}q", self._memory, _BOARD.size)
-
-    def running_count(self) -> int:
-        return int(_BOARD.unpack_from(self._memory)[1])
+        return tuple(self._board[_IDS : _IDS + self._board[_COUNT]])
 
     def overdue(self) -> bool:
-        return bool(self._memory[0])
+        return bool(self._board[_OVERDUE])
+
+    def _move(self, groups: Sequence[list[Tensor]], start: int) -> list[list[Tensor]]:
+        memory, at = self._memory, start + _ALIGNMENT
+
+        def move(tensor: Tensor) -> Tensor:
+            nonlocal at
+            length = len(tensor.data)
+            if length < _UNLOCKED_BYTES:
+                memory[at : at + length] = tensor.data
+            else:
+                self._bytes[at : at + length] = np.frombuffer(tensor.data, np.uint8)
+            reference = msgspec.msgpack.Ext(0, _REFERENCE.pack(start, at, length))
+            at += length + -length % _ALIGNMENT
+            return Tensor(tensor.name, tensor.datatype, tensor.shape, reference)
+
+        return [
+            [move(each) if len(each.data) >= _MOVED_BYTES else each for each in group] for group in groups
+        ]
 
     def _reclaim(self) -> None:
         memory = self._memory

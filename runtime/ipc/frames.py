@@ -2,7 +2,7 @@
 
 import struct
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,23 +22,28 @@ def frame(message: Any) -> bytearray:
 
 
 class FrameReader:
-    """Collects a stream's chunks and yields each message that they complete."""
+    """Collects a stream's chunks and returns each message that they complete."""
 
     def __init__(self) -> None:
         self._partial = bytearray()
 
-    def feed(self, chunk: bytes) -> Iterator[memoryview]:
+    def feed(self, chunk: bytes) -> list[memoryview]:
         data: bytes | bytearray = chunk
         if self._partial:
             self._partial += chunk
-            if len(self._partial) < 8 or len(self._partial) < 8 + _LENGTH.unpack_from(self._partial)[0]:
-                return
             data = self._partial
-        view, start, size = memoryview(data), 0, len(data)
+        size = len(data)
+        if size >= 8 and size == 8 + (length := _LENGTH.unpack_from(data)[0]) and data is chunk:
+            return [memoryview(chunk)[8:]]
+        if size < 8 or size < 8 + length:
+            self._partial = self._partial or bytearray(chunk)
+            return []
+        view, start, messages = memoryview(data), 0, []
         while start + 8 <= size and (end := start + 8 + _LENGTH.unpack_from(data, start)[0]) <= size:
-            yield view[start + 8 : end]
+            messages.append(view[start + 8 : end])
             start = end
         self._partial = bytearray(view[start:])
+        return messages
 
 
 def restore(value: Any, kind: type[T]) -> T:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
@@ -61,7 +61,7 @@ class Link(asyncio.Protocol):
         self.device = device
         self.is_up = False
         self.tickets: dict[int, Ticket] = {}
-        self.tickets_by_model: Counter[int] = Counter()
+        self.tickets_by_model: defaultdict[int, int] = defaultdict(int)
         self.rows = self.size_bytes = 0
         self.expected_seconds = 0.0
         self.row_seconds = row_seconds
@@ -71,7 +71,7 @@ class Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._connecting: asyncio.Task[object] | None = None
         self._outbox = Submission([], [])
-        self._flushing = False
+        self._flushing = self._was_alone = False
 
     def seconds_for(self, key: int, rows: int) -> float:
         return rows * self.row_seconds.get(key, _UNKNOWN_ROW_SECONDS)
@@ -89,7 +89,13 @@ class Link(asyncio.Protocol):
         self.size_bytes += ticket.size_bytes
         self.expected_seconds += ticket.expected_seconds
         self._outbox.jobs.append(job)
-        if not self._flushing:
+        # Waiting for the turn's end gathers a batch. A caller that has been alone so far need not wait.
+        was_alone, self._was_alone = self._was_alone, len(self.tickets) == 1
+        if self._flushing:
+            return
+        if was_alone and self._was_alone:
+            self._flush()
+        else:
             self._flush_soon()
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -135,6 +141,7 @@ class Link(asyncio.Protocol):
             report = self._decode(payload)
             if report.rows:
                 self.row_seconds[report.key] = report.seconds / report.rows
+            if report.row_limit:
                 self.row_limits[report.key] = report.row_limit
             if report.counted:
                 self._ran(self.device, report)

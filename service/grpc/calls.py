@@ -13,6 +13,7 @@ from service.grpc.connection import Connection, Rpc, UnimplementedError
 from service.grpc.inference import Inference, Reply
 from service.grpc.methods import HEALTH_CHECK, NEEDS, SERVICE
 from service.http import compression
+from service.http.codec import Buffer
 
 # Answers any method but inference: takes its path and its request, and gives its reply.
 Answerer = Callable[[str, bytes], Awaitable[bytes]]
@@ -35,7 +36,7 @@ def route(
     return call
 
 
-def _plain(call: Rpc, payload: bytes, coding: str | None) -> bytes:
+def _plain(call: Rpc, payload: Buffer, coding: str | None) -> Buffer:
     if coding is None:
         return payload
     known = compression.request_coding(coding)
@@ -53,12 +54,12 @@ class _Single(Rpc):
         Rpc.__init__(self, connection, stream_id, headers)
         self.work: Inference | asyncio.Task[None] | None = None
 
-    def received(self, payload: bytes, coding: str | None) -> None:
+    def received(self, payload: Buffer, coding: str | None) -> None:
         if self.work is not None:
             raise errors.InvalidError("this method takes one message")
         self.begin(payload, coding)
 
-    def begin(self, payload: bytes, coding: str | None) -> None:
+    def begin(self, payload: Buffer, coding: str | None) -> None:
         raise NotImplementedError
 
     def ended(self) -> None:
@@ -73,7 +74,7 @@ class _Single(Rpc):
 class _Infer(_Single):
     __slots__ = ()
 
-    def begin(self, payload: bytes, coding: str | None) -> None:
+    def begin(self, payload: Buffer, coding: str | None) -> None:
         self.work = Inference(
             self.connection.front.dataplane, _plain(self, payload, coding), self.headers, self._respond
         )
@@ -92,10 +93,10 @@ class _Unary(_Single):
     answer: Answerer
     method: str
 
-    def begin(self, payload: bytes, coding: str | None) -> None:
+    def begin(self, payload: Buffer, coding: str | None) -> None:
         async def run() -> None:
             try:
-                await self.reply(await asyncio.to_thread(_plain, self, payload, coding))
+                await self.reply(bytes(await asyncio.to_thread(_plain, self, payload, coding)))
             except Exception as error:
                 self.work = None
                 self.finish(error)
@@ -145,7 +146,7 @@ class _InferStream(Rpc):
         self._has_ended = False
         self._ending: errors.OpserveError | None = None
 
-    def received(self, payload: bytes, coding: str | None) -> None:
+    def received(self, payload: Buffer, coding: str | None) -> None:
         if self._has_ended:
             return
         if (self.stream.pending_bytes or 0) > self.connection.front.settings.max_request_bytes:

@@ -12,6 +12,7 @@ import zttp
 from uvicorn.server import ServerState
 
 from runtime import errors
+from service.http.codec import Buffer
 from service.http.connection import _MIN_PROGRESS_BYTES as MIN_PROGRESS_BYTES
 from service.http.connection import IDLE_SECONDS
 from service.http.front import Front
@@ -23,6 +24,13 @@ _HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"
 _OK = [(b"grpc-status", b"0")]
 _PREFIX = struct.Struct(">BI")
 _SPELT_OUT = "".join(chr(code) for code in range(32, 127) if chr(code) != "%")
+_FRAME_BYTES = 16 << 10
+# zttp offers windows of 64 KB and has no setting for more, but it refills them as it parses, so a client
+# can be allowed further ahead. These frames do that: SETTINGS for each stream, WINDOW_UPDATE for them all.
+_WINDOW_BYTES = 16 << 20
+_WIDER_WINDOWS = struct.pack(">xHBBIHI", 6, 4, 0, 0, 4, _WINDOW_BYTES) + struct.pack(
+    ">xHBBII", 4, 8, 0, 0, _WINDOW_BYTES
+)
 _LAST_STREAM = (1 << 31) - 1
 # A connection is not read further while this many of its requests are unanswered.
 _MAX_UNANSWERED = 256
@@ -50,7 +58,7 @@ class Rpc:
         self._needed_bytes = _PREFIX.size
         self._has_replied = False
 
-    def received(self, payload: bytes, coding: str | None) -> None:
+    def received(self, payload: Buffer, coding: str | None) -> None:
         raise NotImplementedError
 
     def ended(self) -> None:
@@ -66,7 +74,9 @@ class Rpc:
         if not self._has_replied:
             self._has_replied = True
             self.stream.send_response(200, _HEADERS)
-        self.stream.send_data(_PREFIX.pack(0, len(payload)) + payload)
+        prefix = _PREFIX.pack(0, len(payload))
+        for part in (prefix + payload,) if len(payload) < _FRAME_BYTES else (prefix, payload):
+            self.stream.send_data(part)
         self.connection.flush_soon()
 
     def finish(self, error: Exception | None = None, status: int | None = None) -> None:
@@ -108,7 +118,7 @@ class Rpc:
                 self._needed_bytes = end - start
                 break
             self.received(
-                data[start + _PREFIX.size : end],
+                memoryview(data)[start + _PREFIX.size : end],
                 self.headers.get("grpc-encoding", "") if is_compressed else None,
             )
             if end == len(data) or self.stream.stream_id not in self.connection.calls:
@@ -153,7 +163,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._connections.add(self)
         self.http2.initiate_connection()
-        self._flush()
+        self._transport.write(self.http2.data_to_send() + _WIDER_WINDOWS)
         if len(self._connections) > self.front.settings.max_connections:
             self.shutdown()
 

@@ -11,6 +11,7 @@ from runtime.errors import InvalidError, OpserveError
 from runtime.models.model import Model
 from runtime.tensors import DTYPES, Tensor, checked_count, from_binary, pack_strings
 from service.dataplane import LARGE_BYTES, Call, Dataplane
+from service.http.codec import Buffer
 from service.protocol.request import InferRequest, assemble, check_counts, parse_version, refuse_shared_memory
 from service.reporting import Timeline
 
@@ -37,7 +38,7 @@ def parameters_of(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def parse(kind: Any, payload: bytes) -> Any:
+def parse(kind: Any, payload: Buffer) -> Any:
     try:
         return kind.FromString(payload)
     except DecodeError:
@@ -50,7 +51,7 @@ class Inference(Call[Any]):
     def __init__(
         self,
         dataplane: Dataplane,
-        payload: bytes,
+        payload: Buffer,
         headers: Mapping[str, str],
         respond: Callable[["Inference", Reply], None],
     ) -> None:
