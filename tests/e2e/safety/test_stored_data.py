@@ -43,7 +43,7 @@ def test_kill_9_during_uploads_and_changes(kills):
         server.batching("tuned", max_batch_size=number, max_queue_delay_ms=number % 7)
 
     rng, uploaded, changed, numbers = random.Random(kills), [], [], itertools.count(1)
-    with Server() as server:
+    with Server("--http-workers", 1) as server:
         server.upload("tuned", models.plus(1))
         for _ in range(kills):
             with ThreadPoolExecutor(2) as pool:
