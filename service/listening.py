@@ -4,7 +4,6 @@ import asyncio
 import functools
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, cast
 
 from starlette.types import ASGIApp
 
@@ -25,9 +24,8 @@ def listen(
         from service.grpc.calls import route
         from service.grpc.connection import Connection
 
-        listeners.append(Listener(front, app))
-        protocol = functools.partial(Connection, front, functools.partial(route, answer_grpc))
-        listeners[-1].config.http_protocol_class = cast(Any, protocol)
+        protocol = functools.partial(Connection, route=functools.partial(route, answer_grpc))
+        listeners.append(Listener(front, app, protocol=protocol))
         if tls := listeners[-1].config.ssl:
             tls.set_alpn_protocols(["h2"])
     return asyncio.gather(

@@ -13,9 +13,7 @@ from uvicorn.server import ServerState
 
 from runtime import errors
 from service.http.codec import Buffer
-from service.http.connection import _MIN_PROGRESS_BYTES as MIN_PROGRESS_BYTES
-from service.http.connection import IDLE_SECONDS
-from service.http.front import Front
+from service.http.front import IDLE_SECONDS, MIN_PROGRESS_BYTES, Front
 from service.status import status_of
 
 # By HTTP status; any other is INTERNAL.
@@ -134,6 +132,7 @@ class Rpc:
         self._chunks.append(data)
         self.pending_bytes += len(data)
         self.connection.front.buffered_bytes += len(data)
+        self.connection.front.check_room(self.pending_bytes)
 
 
 # Makes the call for a path, or raises why not. It runs before any message is taken in.

@@ -20,8 +20,6 @@ T = TypeVar("T")
 MAX_SETTING_BYTES = 1 << 20
 # For the settings that hold tensors.
 MAX_EXAMPLE_BYTES = 64 << 20
-# All bodies in memory together may be this many times the limit for one, or this much if that is more.
-_BUFFERED_REQUESTS, _MIN_BUFFERED_BYTES = 2, 256 << 20
 _WRITE_BYTES = 1 << 20
 
 
@@ -68,13 +66,11 @@ def limit_of(request: Request, max_bytes: int | None) -> int:
 
 async def read(request: Request, max_bytes: int | None = None) -> bytearray:
     front, body = front_of(request), bytearray()
-    all_bytes = max(_BUFFERED_REQUESTS * front.settings.max_request_bytes, _MIN_BUFFERED_BYTES)
     async for chunk in _chunks(request, limit_of(request, max_bytes)):
-        if len(body) >= MAX_SETTING_BYTES and front.buffered_bytes + len(chunk) > all_bytes:
-            raise errors.UnavailableError("too many large requests are under way at once")
         body += chunk
         front.buffered_bytes += len(chunk)
         request.state.buffered_bytes += len(chunk)
+        front.check_room(len(body))
     return body
 
 

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -13,6 +13,7 @@ import msgspec
 from runtime.errors import InvalidError, TooLargeError
 from runtime.models.model import Model
 from runtime.tensors import DTYPES, Shape, Tensor, from_binary, pack_strings
+from service.http.cutouts import cut_out
 from service.protocol import values
 from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
 
@@ -21,6 +22,7 @@ Buffer = bytes | bytearray | memoryview
 
 # All of a request's JSON but its tensors' data. This part becomes Python objects, of many times its size.
 MAX_OUTLINE_BYTES = 1 << 20
+_LONG_BYTES = 4096
 
 
 class Input(msgspec.Struct, gc=False):
@@ -129,20 +131,44 @@ def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
 
 def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
     """`json_bytes` is the Inference-Header-Content-Length header."""
-    if json_bytes is None:
-        return read_body(parse_json(body, _decoder if len(body) <= MAX_OUTLINE_BYTES else _large_decoder))
+    if json_bytes is None and len(body) < _LONG_BYTES:
+        return read_body(parse_json(body, _decoder))
     if json_bytes == 0:
         return InferRequest([_raw_input(body, model)], binary=True)
-    if json_bytes > len(body):
-        raise InvalidError(
-            f"Inference-Header-Content-Length is {json_bytes}, but the body has {len(body)} bytes"
-        )
-    view = memoryview(body)
-    decoder: Decoder[Body] = _decoder if json_bytes <= MAX_OUTLINE_BYTES else _large_decoder
-    return read_body(parse_json(view[:json_bytes], decoder), view[json_bytes:])
+    length, view = json_bytes or len(body), memoryview(body)
+    if length > len(body):
+        raise InvalidError(f"Inference-Header-Content-Length is {length}, but the body has {len(body)} bytes")
+    if (
+        length >= _LONG_BYTES
+        and not isinstance(body, memoryview)
+        and (request := _decode_in_one_pass(body, length))
+    ):
+        return request
+    decoder: Decoder[Body] = _decoder if length <= MAX_OUTLINE_BYTES else _large_decoder
+    return read_body(parse_json(view[:length], decoder), view[length:])
 
 
-def read_body(body: Body, binary: Buffer = b"") -> InferRequest:
+def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | None:
+    """None for all but a right request with flat numbers: what is wrong or odd is left to the usual way."""
+    outline, cutouts = cut_out(body, length)
+    if not cutouts or len(outline) > MAX_OUTLINE_BYTES:
+        return None
+
+    def read_data(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
+        if text in cutouts:
+            return values.read_unchecked(name, datatype, shape, body, *cutouts.pop(text))
+        return values.read(name, datatype, shape, text)
+
+    try:
+        request = read_body(_decoder.decode(outline), memoryview(body)[length:], read_data)
+    except (InvalidError, msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    return None if cutouts else request
+
+
+def read_body(
+    body: Body, binary: Buffer = b"", read_data: Callable[[str, str, Shape, bytes], Tensor] = values.read
+) -> InferRequest:
     inputs, start = [], 0
     input_parameters = {}
     for each in body.inputs:
@@ -155,7 +181,7 @@ def read_body(body: Body, binary: Buffer = b"") -> InferRequest:
         if (text in (b"", b"null")) == (size is None):
             raise InvalidError(f"input '{each.name}' needs either 'data' or the parameter 'binary_data_size'")
         if size is None:
-            inputs.append(values.read(each.name, each.datatype, each.shape, text))
+            inputs.append(read_data(each.name, each.datatype, each.shape, text))
             continue
         if type(size) not in (int, float) or not 0 <= size <= len(binary) - start or size % 1:
             raise InvalidError(

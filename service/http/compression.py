@@ -1,7 +1,8 @@
 """gzip and deflate for request and reply bodies."""
 
-import zlib
 from collections.abc import Iterable
+
+from isal import isal_zlib as zlib
 
 from runtime.errors import InvalidError, TooLargeError
 from service.http.codec import Buffer
@@ -61,12 +62,12 @@ def _inflated(body: Buffer, coding: str) -> Iterable[bytes]:
                 yield inflater.decompress(rest, _PIECE_BYTES)
                 rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         yield inflater.flush()
-    except zlib.error as error:
+    except zlib.IsalError as error:
         raise InvalidError(f"the body is not valid {coding} data: {error}") from None
     if not inflater.eof:
         raise InvalidError(f"the body's {coding} data is cut off")
 
 
 def deflate(parts: Iterable[Buffer], coding: str) -> list[Buffer]:
-    deflater = zlib.compressobj(1, wbits=_WINDOW_BITS[coding])
+    deflater = zlib.compressobj(1, zlib.DEFLATED, _WINDOW_BITS[coding])
     return [*map(deflater.compress, parts), deflater.flush()]

@@ -11,12 +11,9 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from runtime import errors
 from service.http.exchange import JSON, Exchange, Reply, error_reply
-from service.http.front import Front, Ordinary
+from service.http.front import IDLE_SECONDS, MIN_PROGRESS_BYTES, Front, Ordinary
 
 MAX_HEAD_BYTES = 64 << 10
-IDLE_SECONDS = 120
-# Less than this in a client timeout is no progress, so that trickling cannot hold a connection.
-_MIN_PROGRESS_BYTES = 4096
 _FAST_HEAD_BYTES = 4096
 _HELD_BYTES = 64 << 10
 # The parser makes objects for every request in what it is given, so it is given little at a time.
@@ -45,7 +42,7 @@ class Connection(HttpToolsProtocol):
         # The ordinary request whose body is still arriving, and its chunks.
         self._incomplete: Ordinary | None = None
         self._chunks: list[bytes] = []
-        self._missing_bytes = 0
+        self._missing_bytes = self._buffered_bytes = 0
         # Pipelined input that waits for the reply before it.
         self._held = b""
         # Whether uvicorn's parser is within a request, and within its body.
@@ -70,6 +67,7 @@ class Connection(HttpToolsProtocol):
         if self._exchange is not None:
             self._exchange.cancel()
         self._exchange, self._held, self._chunks = None, b"", []
+        self._uncount()
         if self._running is not None and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -126,7 +124,7 @@ class Connection(HttpToolsProtocol):
         self._running = None
         super().on_response_complete()
         self._unset_keepalive_if_required()  # Idle connections are left to `check_progress`.
-        self._moved_bytes += _MIN_PROGRESS_BYTES
+        self._moved_bytes += MIN_PROGRESS_BYTES
         if self._refusal is not None:
             self._end_with(self._refusal)
         elif self._held:
@@ -147,7 +145,7 @@ class Connection(HttpToolsProtocol):
             self.flow.read_paused or self._held or (self._running and not self._is_reading_body())
         )
         if (
-            self._moved_bytes >= _MIN_PROGRESS_BYTES
+            self._moved_bytes >= MIN_PROGRESS_BYTES
             or (is_answering and not is_sending and not unsent)
             or (is_sending, bool(unsent)) != self._waited_for
         ):
@@ -171,7 +169,7 @@ class Connection(HttpToolsProtocol):
             each
             for each in cast(set[Connection], self.connections)
             if not (each._exchange or each._running or each._incomplete or each._unsent_bytes)
-            and each._moved_bytes < _MIN_PROGRESS_BYTES
+            and each._moved_bytes < MIN_PROGRESS_BYTES
         )
         oldest = min(idle, key=lambda each: each._progress_at)
         if time.monotonic() - oldest._progress_at < _EVICTABLE_SECONDS:
@@ -225,11 +223,22 @@ class Connection(HttpToolsProtocol):
         assert ordinary is not None
         self._chunks.append(data[:missing])
         self._missing_bytes -= len(data)
-        if self._missing_bytes <= 0:
-            body = b"".join(self._chunks)
-            self._hold(data[missing:])
-            self._incomplete, self._chunks = None, []
-            self._begin(ordinary, body)
+        self._buffered_bytes += len(data)
+        self._front.buffered_bytes += len(data)
+        if self._missing_bytes > 0:
+            try:
+                self._front.check_room(self._buffered_bytes)
+            except errors.UnavailableError as error:
+                self._refuse(error)
+            return
+        body = b"".join(self._chunks)
+        self._hold(data[missing:])
+        self._incomplete, self._chunks = None, []
+        self._begin(ordinary, body)
+
+    def _uncount(self) -> None:
+        self._front.buffered_bytes -= self._buffered_bytes
+        self._buffered_bytes = 0
 
     def _begin(self, ordinary: Ordinary, body: bytes) -> None:
         self._exchange = Exchange(self._front.dataplane, ordinary.head, body, self._respond)
@@ -237,7 +246,9 @@ class Connection(HttpToolsProtocol):
 
     def _respond(self, reply: Reply) -> None:
         self._exchange = None
-        self._moved_bytes += _MIN_PROGRESS_BYTES
+        if self._buffered_bytes:
+            self._uncount()
+        self._moved_bytes += MIN_PROGRESS_BYTES
         if self.deadline != math.inf:
             self._write_last(reply)
             return

@@ -7,15 +7,23 @@ from urllib.parse import unquote
 
 import httptools
 
-from runtime.errors import OpserveError
+from runtime.errors import OpserveError, UnavailableError
 from service.access import Access, Need
 from service.dataplane import Dataplane
 from service.http.exchange import Head
 from service.protocol.request import parse_version
 from service.settings import Settings
 
-# Larger bodies go through ASGI, whose cost then no longer shows, and where buffered bytes are counted.
-_FAST_BODY_BYTES = 1 << 20
+IDLE_SECONDS = 120
+# Less than this in a client timeout is no progress, so that trickling cannot hold a connection.
+MIN_PROGRESS_BYTES = 4096
+# Bodies up to this size are bounded by the limit of connections alone.
+SMALL_BODY_BYTES = 1 << 20
+
+# All larger bodies together may be this many times the limit for one, or this much if that is more.
+_BUFFERED_REQUESTS, _MIN_BUFFERED_BYTES = 2, 256 << 20
+# Larger bodies go through ASGI, whose cost then no longer shows.
+_FAST_BODY_BYTES = 8 << 20
 _INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer")
 _UNUSUAL = frozenset({"expect", "transfer-encoding", "upgrade"})
 
@@ -51,6 +59,12 @@ class Front:
         self.buffered_bytes = 0
         # A client sends the same headers again and again, so what they mean is remembered.
         self.recognize = functools.lru_cache(maxsize=2048)(self._recognize)
+
+    def check_room(self, body_bytes: int) -> None:
+        """Called as a body grows, once its bytes so far are in `buffered_bytes`."""
+        limit = max(_BUFFERED_REQUESTS * self.settings.max_request_bytes, _MIN_BUFFERED_BYTES)
+        if body_bytes > SMALL_BODY_BYTES and self.buffered_bytes > limit:
+            raise UnavailableError("too many large requests are under way at once")
 
     def _recognize(self, text: bytes) -> Ordinary | None:
         """Whether a request line and its headers are of an ordinary, permitted inference request."""

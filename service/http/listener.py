@@ -5,7 +5,7 @@ import contextlib
 import functools
 import socket
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, cast
 
 import uvicorn
@@ -20,14 +20,21 @@ _GRACE_SECONDS = 5
 
 
 class Listener(uvicorn.Server):
-    def __init__(self, front: Front, app: ASGIApp, is_public: bool = True) -> None:
+    def __init__(
+        self,
+        front: Front,
+        app: ASGIApp,
+        is_public: bool = True,
+        protocol: Callable[..., asyncio.Protocol] = Connection,
+    ) -> None:
+        """`protocol` is called with `front` and what uvicorn gives its own protocol classes."""
         settings = front.settings
         tls: dict[str, Any] = (
             {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key} if is_public else {}
         )
         config = uvicorn.Config(
             app,
-            http=cast(Any, functools.partial(Connection, front)),
+            http=cast(Any, functools.partial(protocol, front)),
             ws="none",
             lifespan="off",
             log_config=None,

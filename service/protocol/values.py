@@ -25,7 +25,7 @@ _REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STRING = re.compile(rb'("%b)' % _REST_OF_STRING.pattern, re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 # The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 18
 _PIECE_ELEMENTS = 1 << 17
 
 # simdjson's code for the widest type of each kind, and numpy's.
@@ -88,6 +88,27 @@ def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
     return Tensor(name, datatype, shape, data)
 
 
+def read_unchecked(
+    name: str, datatype: str, shape: Shape, text: bytes | bytearray, start: int, end: int
+) -> Tensor:
+    """The inside of a flat array that no parser has seen yet. Raises for all but the right plain numbers."""
+    size_bytes = checked_count(name, datatype, shape) * DTYPES[datatype].itemsize
+    if datatype == "BYTES":
+        raise InvalidError(f"input '{name}' is BYTES, but its data holds no strings")
+    view, parts, missing_bytes = memoryview(text), [], size_bytes
+    while start <= end and missing_bytes > 0:
+        stop = text.find(b",", start + _PIECE_BYTES, end)
+        stop = end if stop < 0 else stop
+        parts.append(
+            _narrowed(name, datatype, _parsed(datatype, b"".join((b"[", view[start:stop], b"]")))).data
+        )
+        missing_bytes -= parts[-1].nbytes or missing_bytes + 1  # An empty piece is a stray comma.
+        start = stop + 1
+    if missing_bytes or start <= end:
+        raise InvalidError(f"input '{name}' does not have the values that its shape needs")
+    return Tensor(name, datatype, shape, b"".join(parts))
+
+
 def write(tensor: Tensor) -> bytes:
     """Flat JSON, with NaN and Infinity spelt as Triton does."""
     datatype = tensor.datatype
@@ -148,19 +169,31 @@ def _read_in_pieces(name: str, datatype: str, shape: Shape, count: int, text: by
 
 
 def _read_numbers(name: str, datatype: str, text: bytes) -> Array:
-    code, wide = _WIDE[datatype]
     if datatype == "BOOL":
         text = text.replace(b"true", b"1").replace(b"false", b"0")
     try:
-        values = np.frombuffer(_parsers.parse(text).as_buffer(of_type=code), wide)
-    except (TypeError, ValueError, RuntimeError):
-        if code != "d" and b".0," in text:  # Whole numbers from a float array, made fit for the fast parser.
+        values = _parsed(datatype, text)
+    except ValueError:
+        if datatype not in FLOATS and b".0," in text:  # Whole numbers from a float array.
             return _read_numbers(name, datatype, text.replace(b".0,", b" ,").replace(b".0]", b"]"))
         values = _read_exactly(name, datatype, text)
+    return _narrowed(name, datatype, values)
+
+
+def _parsed(datatype: str, text: bytes) -> Array:
+    """The numbers in the widest type of their kind."""
+    code, wide = _WIDE[datatype]
+    try:
+        return np.frombuffer(_parsers.parse(text).as_buffer(of_type=code), wide)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _narrowed(name: str, datatype: str, values: Array) -> Array:
     dtype = DTYPES[datatype]
-    if dtype is wide:
+    if dtype is values.dtype:
         return values
-    if code == "i":
+    if datatype in _RANGES:
         lowest, highest = _RANGES[datatype]
         if len(values) and (values.min() < lowest or values.max() > highest):
             raise _misfit(name, datatype, str(values[(values < lowest) | (values > highest)][0]))

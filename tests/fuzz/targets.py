@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["runtime", "service", "tarfile", "zipfi
     from runtime.runtime import RuntimeSettings
     from runtime.triton import schema
     from service.access import Need
-    from service.http import codec, compression
+    from service.http import codec, compression, cutouts
     from service.http.front import Front
     from service.protocol import values
     from service.settings import Settings
@@ -57,7 +57,8 @@ def body(data):
 
 def numbers(data):
     """Whatever is accepted must be what Python's parser reads."""
-    values._PIECE_BYTES = 4
+    values._PIECE_BYTES = cutouts._WORTHWHILE_BYTES = 4
+    codec._LONG_BYTES = 64
     entry = b'{"inputs":[{"name":"x","datatype":"%b","shape":[2,2],"data":%b}]}'
     for datatype in (b"FP64", b"INT64", b"BYTES"):
         with contextlib.suppress(OpserveError):

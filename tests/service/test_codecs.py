@@ -13,7 +13,7 @@ import pytest
 
 from runtime.errors import InvalidError, TooLargeError
 from runtime.tensors import Tensor
-from service.http import codec, compression
+from service.http import codec, compression, cutouts
 from service.protocol import values
 from service.protocol.request import InferRequest
 
@@ -50,6 +50,8 @@ def sizes(request, monkeypatch):
         monkeypatch.setattr(values, "_PIECE_BYTES", 5)
         monkeypatch.setattr(values, "_PIECE_ELEMENTS", 3)
         monkeypatch.setattr(codec, "MAX_OUTLINE_BYTES", 100)
+        monkeypatch.setattr(codec, "_LONG_BYTES", 0)
+        monkeypatch.setattr(cutouts, "_WORTHWHILE_BYTES", 1)
 
 
 def integer_range(datatype):
@@ -243,3 +245,28 @@ def test_compression_agrees_with_the_reference(monkeypatch, coding, reference):
                 compression.inflate(compressed, coding, size - 1)
             with pytest.raises(InvalidError):
                 compression.inflate(compressed[:-1], coding, size)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[1,2,3,]",
+        "[,1,2,3]",
+        "[1111111,,2,3]",
+        "[1,2,3333333,]",
+        "[1,2 3]",
+        "[01,2,3]",
+        "[+1,2,3]",
+        "[1_0,2,3]",
+        "[1,2,nan]",
+    ],
+)
+def test_malformed_numbers_are_refused(text):
+    with pytest.raises(InvalidError, match="not valid JSON"):
+        decoded("FP32", (3,), text)
+
+
+def test_an_array_named_data_elsewhere_is_not_a_tensors():
+    body = b'{"parameters":{"data":[7,8]},"inputs":[{"name":"x","datatype":"INT8","shape":[2],"data":[1,2]}]}'
+    request = codec.decode(body, None, None)
+    assert (bytes(request.inputs[0].data), request.parameters) == (b"\1\2", {"data": [7, 8]})

@@ -1,7 +1,5 @@
 """The server as a whole: health, devices, metrics and statistics."""
 
-import asyncio
-
 from fastapi import Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -97,7 +95,7 @@ async def devices(request: Request) -> Response:
 @route("GET", "/metrics", Need.API)
 async def metrics(request: Request) -> Response:
     scrape = Scrape(runtime_of(request), await _totals(request))
-    return Response(await asyncio.to_thread(scrape.render), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(scrape.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @route("GET", "M/stats", Need.API)
