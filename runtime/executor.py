@@ -71,10 +71,22 @@ class Executor:
             if binding.arrangement is not None:
                 inputs = binding.arrange(inputs)
             return self.pool.submit(model, inputs, binding.outputs, binding.rows, options, done), binding.rows
-        self._holders[model.key] += 1
-        task = start(self._answer(binder, is_pinned, inputs, outputs, options), done)
-        task.add_done_callback(lambda _: self._holders.subtract([model.key]))
-        return task, model.rows_in(inputs)
+        return self._hold(
+            model.key, self._answer(binder, is_pinned, inputs, outputs, options), done
+        ), model.rows_in(inputs)
+
+    def _hold(self, key: int, work: Coroutine[Any, Any, Answer], done: Done) -> asyncio.Task[Answer]:
+        """Runs `work` as a task, during which the model is not retired."""
+
+        def deliver(task: asyncio.Task[Answer]) -> None:
+            self._holders[key] -= 1
+            if not task.cancelled():
+                done(errors.as_failure(error) if (error := task.exception()) else task.result())
+
+        self._holders[key] += 1
+        task = asyncio.create_task(work)
+        task.add_done_callback(deliver)
+        return task
 
     async def infer(
         self, name: str, version: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options
@@ -196,18 +208,6 @@ class Executor:
             raise
         self._stepped(model, rows, answer)
         return answer
-
-
-def start(work: Coroutine[Any, Any, Answer], done: Done) -> asyncio.Task[Answer]:
-    """Runs a coroutine as a task whose result goes to a callback."""
-
-    def deliver(task: asyncio.Task[Answer]) -> None:
-        if not task.cancelled():
-            done(errors.as_failure(error) if (error := task.exception()) else task.result())
-
-    task = asyncio.create_task(work)
-    task.add_done_callback(deliver)
-    return task
 
 
 async def _wait(submit: Callable[[Done], Cancellable]) -> Answer:

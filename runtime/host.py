@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -31,6 +32,12 @@ def memory_bytes(root: Path = _CGROUPS) -> int:
     limits = [*_limits(root, "", "memory.max"), *_limits(root, "memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
+
+
+def settle_collector() -> None:
+    """Called once start-up is over. Requests make few cycles, so looking for them often only costs time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def release_freed_memory() -> None:

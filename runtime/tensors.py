@@ -1,6 +1,7 @@
 """Tensors as they travel (bytes in the protocol's binary form) and as models declare them."""
 
 import math
+import operator
 import struct
 from typing import Any
 
@@ -92,6 +93,10 @@ class StoredTensor(Tensor):
     @classmethod
     def copy(cls, tensor: Tensor) -> "StoredTensor":
         return cls(tensor.name, tensor.datatype, tensor.shape, bytes(tensor.data))
+
+
+# A tensor's name, datatype and shape, for the keys of caches.
+form_of = operator.attrgetter("name", "datatype", "shape")
 
 
 def pack_strings(elements: list[bytes]) -> bytes:

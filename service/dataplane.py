@@ -13,7 +13,7 @@ from runtime.models.model import Model
 from runtime.request import Answer, Cancellable
 from runtime.tensors import Tensor
 from service.metrics.ledger import Ledger
-from service.protocol.classification import top_classes
+from service.protocol.classification import classify
 from service.protocol.request import InferRequest
 from service.reporting import Reporter, Timeline
 from service.status import CLIENT_GONE, status_of
@@ -154,18 +154,8 @@ class Call(Generic[R]):
         request, binder, outputs = self._request, self._binder, answer.outputs
         assert request is not None and binder is not None
         model = binder.model
-        if classes := request.classes:
-            outputs = [
-                top_classes(
-                    each,
-                    classes[each.name],
-                    binder.labels_of(each.name),
-                    model.has_batch_axis_first(each),
-                )
-                if each.name in classes
-                else each
-                for each in outputs
-            ]
+        if request.classes:
+            outputs = classify(binder, outputs, request.classes)
         return self.encode(request, model.name, answer.version or model.version, outputs)
 
     def _succeed(self, reply: R, answer: Answer, answered: float) -> None:

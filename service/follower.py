@@ -1,12 +1,12 @@
 """A further HTTP process. It feeds the device queues itself, and leaves all else to the supervisor."""
 
 import asyncio
-import gc
 import socket
 from collections.abc import Sequence
 
 import uvloop
 
+from runtime import host
 from runtime.background import Background
 from runtime.executor import Executor
 from runtime.ipc.frames import restore
@@ -56,7 +56,7 @@ class Follower:
         app = follower_app(front, Proxy(supervisor_address))
         self._serving = listen(front, app, self._answer_grpc, self._listening, self._stop)
         self._background.every(1, self._executor.pool.trim)
-        gc.freeze()
+        host.settle_collector()
 
     def publish(self, model: Model) -> None:
         self._executor.publish(model)

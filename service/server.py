@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import importlib.util
 import json
 import logging
@@ -12,7 +11,7 @@ import signal
 import socket
 from collections.abc import Sequence
 
-from runtime import errors
+from runtime import errors, host
 from runtime.background import Background
 from runtime.ipc.process import address_of, private_listener
 from runtime.runtime import Runtime
@@ -93,7 +92,7 @@ async def _listen(
         log.info("listening for gRPC on %s:%d", _shown(settings.host), port)
     # Without scrapes, this is what drops the counts of models that are gone.
     background.every(30, lambda: totals.collect(runtime))
-    gc.freeze()
+    host.settle_collector()
     log.info("listening on %s with %s", url, ", ".join(each.device.name for each in runtime.devices))
     if settings.runtime.demo:
         print(_demo_lines(url, bool(settings.api_key)), flush=True)

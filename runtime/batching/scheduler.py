@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import msgspec
+
 J = TypeVar("J")
 
 # With no limit set, a batch is sized to hold the device for about this long.
@@ -37,8 +39,7 @@ class Policy:
     paused: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Work(Generic[J]):
+class Work(msgspec.Struct, Generic[J], eq=False, gc=False):
     """Rows `start` to `start + rows` of a job. `length` is what padding would have to even out."""
 
     job: J
@@ -104,8 +105,7 @@ class ModelQueue(Generic[J]):
         return lane
 
 
-@dataclass(slots=True)
-class Batch(Generic[J]):
+class Batch(msgspec.Struct, Generic[J], eq=False):
     lane: Lane[J]
     pieces: list[Work[J]]
     rows: int

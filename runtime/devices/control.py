@@ -1,7 +1,6 @@
 """A worker process's entry point, and the thread on which it takes orders from the supervisor."""
 
 import asyncio
-import gc
 import logging
 import os
 import queue
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from onnxruntime.datasets import get_example
 
+from runtime import host
 from runtime.background import Background
 from runtime.devices import gauges, session
 from runtime.devices.messages import Hosting, Opened, Status, WorkerSettings
@@ -37,7 +37,7 @@ def main(connection: socket.socket, listener: socket.socket) -> None:
         target=asyncio.run, args=[control.listen(connection)], name="control", daemon=True
     ).start()
     worker = started.get()
-    gc.freeze()
+    host.settle_collector()
     try:
         worker.serve()
     except BaseException:

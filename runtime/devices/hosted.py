@@ -15,7 +15,7 @@ from runtime.devices.messages import Hosting, Job, Result
 from runtime.errors import TooLargeError
 from runtime.graphs import layouts
 from runtime.profiling.trace import NodeTime, RunTrace
-from runtime.tensors import Array, StoredTensor, Tensor
+from runtime.tensors import Array, StoredTensor, Tensor, form_of
 
 MAX_REPLY_BYTES = 2 << 30
 
@@ -88,16 +88,15 @@ class Hosted:
 
     def admit(self, job: Job, now: float) -> tuple[Lane[Job], Work[Job]]:
         inputs = job.inputs
-        signature = (job.outputs, job.priority, *[(each.name, each.shape) for each in inputs])
+        signature = (job.outputs, job.priority, *map(form_of, inputs))
         form = self._forms.get(signature) or self._learn(signature, job)
-        priority = job.priority or math.inf
         if form.rows is None:
-            return self.queue.lane(job.priority, priority, divisible=False), Work(job, 1, now)
+            return self.queue.lane(job.priority, job.priority or math.inf, divisible=False), Work(job, 1, now)
         length = self._padding and merging.is_paddable(self._padding, inputs[form.mask_input]) and form.length
         key = form.padded_key if length else form.lane_key
         if form.shared_inputs:
-            key = (key, *[hashlib.blake2b(inputs[index].data).digest() for index in form.shared_inputs])
-        lane = self.queue.lanes.get(key) or self.queue.lane(key, priority, True, bool(length))
+            key = key, _digest(inputs, form.shared_inputs)
+        lane = self.queue.lanes.get(key) or self.queue.lane(key, job.priority or math.inf, True, bool(length))
         return lane, Work(job, form.rows, now, length or 1, 0, 1 if job.alone else MAX_ROWS)
 
     def prepare(self, batch: Batch[Job]) -> Execution:
@@ -209,6 +208,10 @@ class HostedReformat(Hosted):
             return [[Tensor.of(tensor.name, converted)]]
 
         return execute
+
+
+def _digest(inputs: list[Tensor], places: tuple[int, ...]) -> bytes:
+    return b"".join([hashlib.blake2b(inputs[place].data).digest() for place in places])
 
 
 def _bounded(outputs: dict[str, Array]) -> dict[str, Array]:

@@ -144,6 +144,8 @@ class Session:
                 self._trace = next(Path(folder).iterdir()).open("rb")
         if self.provider not in self.engine.get_providers():
             raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
+        # The wrapper around this only repeats checks that the engine makes, at half the cost of a small run.
+        self._run = self.engine._sess.run
         inputs, outputs = (
             self.engine.get_inputs() + self.engine.get_overridable_initializers(),
             self.engine.get_outputs(),
@@ -165,7 +167,7 @@ class Session:
                 name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()
             }
         try:
-            results = self.engine.run(names, values, options or run_options())
+            results = self._run(names, values, options or run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
         outputs = dict(zip(names, results, strict=False))

@@ -4,6 +4,7 @@ import functools
 import select
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -123,13 +124,14 @@ class Worker:
                         connection.send(Report([Result(job.id, [], errors.pack(gone))]))
                         continue
                     job.origin = connection
-                    lane, waiting[job.id] = hosted.admit(job, now)
-                    add(lane, waiting[job.id])
+                    lane, work = hosted.admit(job, now)
+                    waiting[job.id] = work
+                    add(lane, work)
                     if hosted.engine is None and not hosted.is_ready:
                         self.residency.want(hosted)
                 for job_id in submission.cancelled:
-                    if work := waiting.pop(job_id, None):
-                        work.dropped = True
+                    if cancelled := waiting.pop(job_id, None):
+                        cancelled.dropped = True
         except ConnectionError:
             for work in waiting.values():
                 work.dropped = True
@@ -157,17 +159,26 @@ class Worker:
         except Exception as error:
             finish(Outcome(errors.as_failure(error), time.monotonic(), 0.0))
             return
-        jobs: dict[Arena, list[int]] = {}
+        jobs: defaultdict[Arena, list[int]] = defaultdict(list)
         for work in batch.pieces:
-            jobs.setdefault(work.job.origin.replies, []).append(work.job.id)
+            job = work.job
+            jobs[job.origin.replies].append(job.id)
         self.runner.run(execution, jobs, finish)
 
     def _finish(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
+        self._answer(hosted, batch, outcome)  # First, since callers are waiting.
         hosted.in_flight -= 1
         self._running.remove(batch)
         now = hosted.used_at = self.active_at = outcome.started + outcome.seconds
         self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
-        results: dict[Connection, list[Result]] = {batch.pieces[0].job.origin: []}
+        if hosted.sampler and isinstance(outcome.value, list):
+            self._try_confirming(hosted, batch.pieces[0].job)
+        if hosted.engine and hosted.engine.window:
+            self._harvest_if_complete(hosted, now)
+        self.residency.advance()
+
+    def _answer(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
+        results: defaultdict[Connection, list[Result]] = defaultdict(list, {batch.pieces[0].job.origin: []})
         if isinstance(outcome.value, list):
             for work, outputs in zip(batch.pieces, outcome.value, strict=True):
                 job = work.job
@@ -177,7 +188,7 @@ class Worker:
                     else Result(job.id, outputs)
                 )
                 if result and job.origin.waiting.pop(job.id, None):
-                    results.setdefault(job.origin, []).append(result)
+                    results[job.origin].append(result)
         else:
             self._recover(hosted, batch, outcome.value)
         key, counted = hosted.hosting.model.key, True
@@ -190,11 +201,6 @@ class Worker:
                 Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted)
             )
             counted = False
-        if hosted.sampler and isinstance(outcome.value, list):
-            self._try_confirming(hosted, batch.pieces[0].job)
-        if hosted.engine and hosted.engine.window:
-            self._harvest_if_complete(hosted, now)
-        self.residency.advance()
 
     def _recover(self, hosted: Hosted, batch: Batch[Job], error: errors.OpserveError) -> None:
         """Only a request that fails alone is at fault."""

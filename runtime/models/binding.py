@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from runtime.errors import InvalidError
 from runtime.models.model import Model
-from runtime.tensors import Shape, Tensor, TensorSpec, carry_sizes
+from runtime.tensors import Shape, Tensor, TensorSpec, carry_sizes, form_of
 
 _REMEMBERED = 1024
 
@@ -38,7 +38,7 @@ class Binder:
         self._known: dict[Hashable, Binding] = {}
 
     def bind(self, inputs: list[Tensor], outputs: tuple[str, ...] = ()) -> Binding:
-        signature = (outputs, *[(each.name, each.datatype, each.shape) for each in inputs])
+        signature = (outputs, *map(form_of, inputs))
         binding = self._known.get(signature)
         if binding is None:
             if len(self._known) >= _REMEMBERED:

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import cast
 
 import msgspec
@@ -17,11 +17,14 @@ from runtime.ipc.frames import FrameReader, frame
 from runtime.request import Answer, Done
 
 _UNKNOWN_ROW_SECONDS = 0.001
+_GATHER_SECONDS = 0.0005
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
-    """A job from its submission to its answer, through any number of worker crashes."""
+class Ticket(msgspec.Struct, eq=False, gc=False):
+    """A job from its submission to its answer, through any number of worker crashes.
+
+    The collector does not see it, so each way out must break the cycles through `link` and `expiry`.
+    """
 
     job: Job
     rows: int
@@ -38,6 +41,7 @@ class Ticket:
     def cancel(self) -> None:
         if self.expiry:
             self.expiry.cancel()
+            self.expiry = None
         if self.link:
             self.link.withdraw(self)
 
@@ -80,17 +84,17 @@ class Link(asyncio.Protocol):
         return self._replies.running() if self._transport else ()
 
     def send(self, ticket: Ticket) -> None:
-        job = ticket.job
+        job, tickets, rows = ticket.job, self.tickets, ticket.rows
         ticket.link = self
-        ticket.expected_seconds = ticket.rows * self.row_seconds.get(job.key, _UNKNOWN_ROW_SECONDS)
-        self.tickets[job.id] = ticket
-        self.tickets_by_model[job.key] += 1
-        self.rows += ticket.rows
-        self.size_bytes += ticket.size_bytes
-        self.expected_seconds += ticket.expected_seconds
-        self._outbox.jobs.append(job)
+        ticket.expected_seconds = seconds = rows * self.row_seconds.get(job.key, _UNKNOWN_ROW_SECONDS)
         # Waiting for the turn's end gathers a batch. A caller that has been alone so far need not wait.
-        was_alone, self._was_alone = self._was_alone, len(self.tickets) == 1
+        was_alone, self._was_alone = self._was_alone, not tickets
+        tickets[job.id] = ticket
+        self.tickets_by_model[job.key] += 1
+        self.rows += rows
+        self.size_bytes += ticket.size_bytes
+        self.expected_seconds += seconds
+        self._outbox.jobs.append(job)
         if self._flushing:
             return
         if was_alone and self._was_alone:
@@ -150,7 +154,7 @@ class Link(asyncio.Protocol):
                 if ticket is None:
                     continue
                 if ticket.expiry:
-                    ticket.expiry.cancel()
+                    ticket.cancel()
                 if result.error is None:
                     waited = (result.started or report.started) - ticket.submitted
                     ticket.done(Answer(result.outputs, waited, result.seconds or report.seconds))
@@ -183,7 +187,15 @@ class Link(asyncio.Protocol):
 
     def _flush_soon(self) -> None:
         self._flushing = True
-        self._loop.call_soon(self._flush)
+        self._loop.call_soon(self._flush_when_quiet, time.monotonic() + _GATHER_SECONDS, 0)
+
+    def _flush_when_quiet(self, deadline: float, seen: int) -> None:
+        """While requests keep coming, reading on for a moment spares the worker a message and a run."""
+        gathered = len(self._outbox.jobs)
+        if gathered > seen and time.monotonic() < deadline:
+            self._loop.call_soon(self._flush_when_quiet, deadline, gathered)
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         self._flushing = False

@@ -132,7 +132,7 @@ class Pool:
             if verdict := self._quarantine.verdict(job):
                 raise type(verdict)(f"this same request has just failed: {verdict}")
             job.alone = True
-        link = self._choose(ticket)
+        link = self._links[devices[0]] if len(devices) == 1 and not job.alone else self._choose(ticket)
         if link.rows >= self.settings.max_rows or link.size_bytes >= self.settings.max_bytes:
             link = self._with_room(ticket)
         link.send(ticket)
@@ -144,8 +144,6 @@ class Pool:
 
     def _choose(self, ticket: Ticket) -> Link:
         links = self._spares if ticket.job.alone else self._links
-        if len(ticket.devices) == 1:
-            return links[ticket.devices[0]]
         key, rows = ticket.job.key, ticket.rows
         return min(
             (links[name] for name in ticket.devices),

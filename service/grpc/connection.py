@@ -23,6 +23,7 @@ _OK = [(b"grpc-status", b"0")]
 _PREFIX = struct.Struct(">BI")
 _SPELT_OUT = "".join(chr(code) for code in range(32, 127) if chr(code) != "%")
 _FRAME_BYTES = 16 << 10
+_FIRST_BYTES = _FRAME_BYTES - _PREFIX.size
 # zttp offers windows of 64 KB and has no setting for more, but it refills them as it parses, so a client
 # can be allowed further ahead. These frames do that: SETTINGS for each stream, WINDOW_UPDATE for them all.
 _WINDOW_BYTES = 16 << 20
@@ -72,9 +73,11 @@ class Rpc:
         if not self._has_replied:
             self._has_replied = True
             self.stream.send_response(200, _HEADERS)
-        prefix = _PREFIX.pack(0, len(payload))
-        for part in (prefix + payload,) if len(payload) < _FRAME_BYTES else (prefix, payload):
-            self.stream.send_data(part)
+        self.stream.send_data(_PREFIX.pack(0, len(payload)) + payload[:_FIRST_BYTES])
+        # A frame at a time, since zttp's buffers are slow to grow.
+        for start in range(_FIRST_BYTES, len(payload), _FRAME_BYTES):
+            self.connection.take_output()
+            self.stream.send_data(memoryview(payload)[start : start + _FRAME_BYTES])
         self.connection.flush_soon()
 
     def finish(self, error: Exception | None = None, status: int | None = None) -> None:
@@ -152,6 +155,7 @@ class Connection(asyncio.Protocol):
         self.http2 = zttp.Connection(zttp.SERVER, zttp.HTTP2)
         self.calls: dict[int, Rpc] = {}
         self._route = route
+        self._output: list[bytes] = []
         self._connections = cast(set["Connection"], server_state.connections)
         self._loop = asyncio.get_running_loop()
         self._is_flushing = self._is_closing = self._is_paused = False
@@ -209,6 +213,11 @@ class Connection(asyncio.Protocol):
         self._moved_bytes += MIN_PROGRESS_BYTES
         call.discard_input()
         return self.calls.pop(call.stream.stream_id, None) is not None
+
+    def take_output(self) -> None:
+        if data := self.http2.data_to_send():
+            self._moved_bytes += len(data)
+            self._output.append(data)
 
     def flush_soon(self) -> None:
         if not self._is_flushing:
@@ -271,9 +280,10 @@ class Connection(asyncio.Protocol):
         self._is_flushing = False
         if self._transport.is_closing():
             return
-        if data := self.http2.data_to_send():
-            self._moved_bytes += len(data)
-            self._transport.write(data)
+        self.take_output()
+        if output := self._output:
+            self._output = []
+            self._transport.writelines(output)
         if self._is_closing and not self.calls and not self.http2.has_pending_send():
             self._transport.close()
 

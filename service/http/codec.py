@@ -178,7 +178,7 @@ def read_body(
             input_parameters[each.name] = each.parameters
             size = each.parameters.get("binary_data_size")
         text = bytes(each.data)
-        if (text in (b"", b"null")) == (size is None):
+        if (len(text) < 5 and text in (b"", b"null")) == (size is None):
             raise InvalidError(f"input '{each.name}' needs either 'data' or the parameter 'binary_data_size'")
         if size is None:
             inputs.append(read_data(each.name, each.datatype, each.shape, text))
@@ -207,11 +207,7 @@ def encode(
     entries, tail = [], []
     for each in outputs:
         start = _tensor_start(each.name, each.datatype, each.shape)
-        if (
-            request.binary
-            if request.binary_by_output is None
-            else request.binary_by_output.get(each.name, request.binary)
-        ):
+        if (request.binary or request.binary_by_output) and request.is_binary(each.name):
             entries.append(b'%b"parameters":{"binary_data_size":%d}}' % (start, len(each.data)))
             tail.append(each.data)
         else:

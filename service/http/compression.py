@@ -62,7 +62,7 @@ def _inflated(body: Buffer, coding: str) -> Iterable[bytes]:
                 yield inflater.decompress(rest, _PIECE_BYTES)
                 rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         yield inflater.flush()
-    except zlib.IsalError as error:
+    except zlib.IsalError as error:  # type: ignore[misc]
         raise InvalidError(f"the body is not valid {coding} data: {error}") from None
     if not inflater.eof:
         raise InvalidError(f"the body's {coding} data is cut off")

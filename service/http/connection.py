@@ -33,6 +33,25 @@ class _Flow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
+    # Past 30 attributes an instance's dictionary gets slow, and uvicorn's class has nearly that many.
+    __slots__ = (
+        "_buffered_bytes",
+        "_chunks",
+        "_exchange",
+        "_front",
+        "_head_bytes",
+        "_held",
+        "_incomplete",
+        "_is_in_body",
+        "_is_parsing",
+        "_missing_bytes",
+        "_moved_bytes",
+        "_progress_at",
+        "_refusal",
+        "_running",
+        "_unsent_bytes",
+        "_waited_for",
+    )
     flow: _Flow
 
     def __init__(self, front: Front, *arguments: Any, **named: Any) -> None:

@@ -47,6 +47,12 @@ def error_reply(error: errors.OpserveError, status: int | None = None) -> Reply:
     return Reply(status, JSON + extra, [msgspec.json.encode({"error": message})])
 
 
+def _server_timing(timeline: Timeline) -> bytes:
+    stages = {stage: seconds for stage, (_, seconds) in timeline.stages().items()}
+    stages["total"] = timeline.ended - timeline.began
+    return ", ".join(f"{stage};dur={1000 * seconds:.3f}" for stage, seconds in stages.items()).encode()
+
+
 class Head:
     """What an inference request's headers say. Their names are in lower case."""
 
@@ -95,11 +101,12 @@ class Exchange(Call[Reply]):
 
     def decode(self, model: Model) -> InferRequest:
         body, self._body = self._body, b""
-        return self._head.decode(body, model)
+        head = self._head
+        return head.decode(body, model) if head.request_coding else codec.decode(body, head.json_bytes, model)
 
     def is_slow_to_encode(self, request: InferRequest, size_bytes: int) -> bool:
         is_copy_only = not (self._head.reply_coding or request.classes) and all(
-            (request.binary_by_output or {}).get(name, request.binary) for name in request.outputs or [""]
+            map(request.is_binary, request.outputs or [""])
         )
         return not is_copy_only and size_bytes * _GROWTH > LARGE_BYTES
 
@@ -120,11 +127,7 @@ class Exchange(Call[Reply]):
         if not isinstance(reply, Reply):
             reply = error_reply(reply)
         if timeline and TIMING_HEADER in self.headers:
-            stages = {stage: seconds for stage, (_, seconds) in timeline.stages().items()} | {
-                "total": timeline.ended - timeline.began
-            }
-            timing = ", ".join(f"{stage};dur={1000 * seconds:.3f}" for stage, seconds in stages.items())
-            reply.headers += ((b"server-timing", timing.encode()),)
+            reply.headers += ((b"server-timing", _server_timing(timeline)),)
         if self._head.echo:
             reply.headers += self._head.echo
         self._respond(reply)

@@ -56,6 +56,10 @@ def add(totals: dict[Series, Vector], series: Series, vector: Vector) -> None:
     totals[series] = combine(totals[series], vector) if series in totals else vector
 
 
+def _as_array(numbers: list[float]) -> Vector:
+    return np.fromiter(numbers, np.float64, len(numbers))
+
+
 class Ledger:
     def __init__(self) -> None:
         self._requests: defaultdict[int, list[float]] = defaultdict(list)
@@ -100,14 +104,14 @@ class Ledger:
         return [(series, vector.tolist()) for series, vector in sums.items()]
 
     def _fold_requests(self, key: int) -> None:
-        *stages, moments, rows = np.array(self._requests.pop(key)).reshape(-1, len(STAGES) + 2).T
+        *stages, moments, rows = _as_array(self._requests.pop(key)).reshape(-1, len(STAGES) + 2).T
         for stage, seconds in zip(STAGES, stages, strict=True):
             add(self._sums, (key, stage, ()), histogram(seconds, SECONDS_BUCKETS))
         add(self._sums, (key, "rows", ()), np.array([rows.sum()]))
         add(self._sums, (key, "last_request", ()), moments[-1:] + time.time() - time.monotonic())
 
     def _fold_runs(self, key: int, device: str) -> None:
-        rows, seconds = np.array(self._runs.pop((key, device))).reshape(-1, 2).T
+        rows, seconds = _as_array(self._runs.pop((key, device))).reshape(-1, 2).T
         add(self._sums, (key, "run", (device,)), histogram(seconds, SECONDS_BUCKETS))
         add(self._sums, (key, "batch_rows", (device,)), histogram(rows, ROW_BUCKETS))
         sizes, places, counts = np.unique(

@@ -1,11 +1,24 @@
 """Triton's classification extension: an output's top classes, as strings."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from runtime.errors import InvalidError
+from runtime.models.binding import Binder
 from runtime.tensors import FLOATS, Tensor, pack_strings
+
+
+def classify(binder: Binder, outputs: list[Tensor], counts: Mapping[str, int]) -> list[Tensor]:
+    return [
+        top_classes(
+            each, counts[each.name], binder.labels_of(each.name), binder.model.has_batch_axis_first(each)
+        )
+        if each.name in counts
+        else each
+        for each in outputs
+    ]
 
 
 def top_classes(tensor: Tensor, count: int, labels: tuple[str, ...], batched: bool) -> Tensor:

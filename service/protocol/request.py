@@ -31,6 +31,9 @@ class InferRequest(msgspec.Struct, gc=False):
     binary: bool = False
     binary_by_output: dict[str, bool] | None = None
 
+    def is_binary(self, output: str) -> bool:
+        return self.binary_by_output.get(output, self.binary) if self.binary_by_output else self.binary
+
 
 class _RequestParameters(msgspec.Struct):
     binary_data_output: bool | None = None

@@ -27,6 +27,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 # The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
 _PIECE_BYTES = 1 << 18
 _PIECE_ELEMENTS = 1 << 17
+_N = ord("n")
 
 # simdjson's code for the widest type of each kind, and numpy's.
 _WIDE = {
@@ -115,19 +116,21 @@ def write(tensor: Tensor) -> bytes:
     if datatype == "BYTES":
         return msgspec.json.encode([element.decode() for element in tensor.strings()])
     array = np.frombuffer(tensor.data, DTYPES[datatype])
-    if len(array) <= _PIECE_ELEMENTS:
-        return _write_numbers(array, datatype)
-    pieces = (array[start : start + _PIECE_ELEMENTS] for start in range(0, len(array), _PIECE_ELEMENTS))
-    return b"[%b]" % b",".join([memoryview(_write_numbers(piece, datatype))[1:-1] for piece in pieces])
-
-
-def _write_numbers(array: Array, datatype: str) -> bytes:
+    if len(array) > _PIECE_ELEMENTS:
+        return _write_in_pieces(array)
     if datatype == "BF16":
         array = array.astype(np.float32)
     text = orjson.dumps(array, None, orjson.OPT_SERIALIZE_NUMPY)
-    if b"n"[0] not in text:
-        return text
-    # orjson has written each non-finite number as null.
+    return _spell_non_finite(text, array) if _N in text else text
+
+
+def _write_in_pieces(array: Array) -> bytes:
+    pieces = (array[start : start + _PIECE_ELEMENTS] for start in range(0, len(array), _PIECE_ELEMENTS))
+    return b"[%b]" % b",".join([memoryview(write(Tensor.of("", piece)))[1:-1] for piece in pieces])
+
+
+def _spell_non_finite(text: bytes, array: Array) -> bytes:
+    """orjson has written each of them as null."""
     odd = array[~np.isfinite(array)]
     words = np.where(np.isnan(odd), b"NaN", np.where(odd > 0, b"Infinity", b"-Infinity")).tolist()
     return b"".join(itertools.chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
