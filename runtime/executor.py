@@ -1,4 +1,4 @@
-"""Takes a request to its answer: plain ones straight to the pool, the rest through layouts, state and steps."""
+"""Takes a request to its answer: straight to the pool, or through layouts, state and pipeline steps."""
 
 import asyncio
 from collections import Counter
@@ -184,7 +184,7 @@ class Executor:
             return answer
 
         async def run_step(step: Step, inputs: list[Tensor], outputs: tuple[str, ...]) -> Answer:
-            # Pipelines are checked one at a time, so two that name each other's newest version can still meet.
+            # Pipelines are checked one at a time, so two can still come to call each other.
             if depth >= pipelines.MAX_DEPTH:
                 raise errors.InvalidError(f"pipelines are nested more than {pipelines.MAX_DEPTH} deep")
             called = self.catalog.find(step.model, step.version)
@@ -227,7 +227,7 @@ def _conversion(spec: TensorSpec, given: Mapping[str, Any], is_input: bool) -> C
     theirs, ours = given["layout"], given.get("model_layout") or spec.layout
     if not ours:
         raise errors.InvalidError(
-            f"tensor '{spec.name}' has a layout but no model_layout; ONNX declares none, and it is never guessed"
+            f"tensor '{spec.name}' has a layout but no model_layout; ONNX declares none, so give it"
         )
     try:
         return parse_conversion(

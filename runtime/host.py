@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use: affinity and cgroup limits, not the host's totals."""
+"""The cores and memory that this process may really use: affinity and cgroup limits apply."""
 
 import contextlib
 import ctypes

@@ -13,7 +13,7 @@ import msgspec
 from runtime import errors, host
 from runtime.background import Background
 from runtime.batching.rows import RowPlan
-from runtime.devices import discovery
+from runtime.devices import discovery, gauges
 from runtime.devices.device import Device
 from runtime.devices.messages import Report, WorkerSettings
 from runtime.executor import Executor
@@ -224,11 +224,15 @@ class Runtime:
         settings = self.settings
         devices = discovery.parse(names, settings.reduced_precision)
         share = int(_MEMORY_SHARE * host.memory_bytes() / max(1, len(devices)))
-        budget = settings.memory_budget_bytes or share
+
+        def budget(device: Device) -> int:
+            card_bytes = gauges.read(device)[1] if device.uuid else None
+            return settings.memory_budget_bytes or (int(_MEMORY_SHARE * card_bytes) if card_bytes else share)
+
         workers = [
             DeviceWorkers(
                 WorkerSettings(
-                    each, settings.run_timeout_seconds, share, budget, settings.profile_interval_seconds
+                    each, settings.run_timeout_seconds, share, budget(each), settings.profile_interval_seconds
                 ),
                 self,
                 environment,

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Followers:
-    """Followers call all but `start` and `drain`. Their sockets stay open here, so a restart refuses no connection."""
+    """Followers call all but `start` and `drain`. Their sockets stay open here, across restarts."""
 
     def __init__(
         self,

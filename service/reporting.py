@@ -34,7 +34,7 @@ class Timeline(NamedTuple):
 
 
 class Reporter:
-    """Failures are always logged, at a bounded rate. Spans are sent when the standard OTEL_EXPORTER_OTLP_*ENDPOINT variable names a collector."""
+    """Failures are always logged, at a bounded rate. Spans go to the standard OTLP endpoint, if set."""
 
     def __init__(self, access_log: bool) -> None:
         self._access_log = access_log

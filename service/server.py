@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests in flight are answered. A second signal does not wait."""
+    """Returns after SIGTERM or Ctrl-C, once all in flight is answered. A second signal does not wait."""
     stop, totals = asyncio.Event(), Totals()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(

@@ -12,7 +12,7 @@ import onnxruntime
 
 
 def parse(graph, opset=18, **weights):
-    """`graph` is as in `(float[N] x) => (float[N] y) { y = Neg(x) }`; keyword arguments become initializers."""
+    """`graph` is as in `(float[N] x) => (float[N] y) { y = Neg(x) }`; `weights` become initializers."""
     header = f'<ir_version: 9, opset_import: ["" : {opset}, "ai.onnx.ml" : 3]>'
     model = onnx.parser.parse_model(f"{header} graph {graph}")
     model.graph.initializer.extend(
@@ -59,7 +59,8 @@ def plus(amount):
 
 def mlp(rows="N", width=4):
     return parse(
-        f"(float[{rows}, {width}] x) => (float[{rows}, 3] y) {{ h = MatMul(x, w) r = Tanh(h) y = MatMul(r, v) }}",
+        f"(float[{rows}, {width}] x) => (float[{rows}, 3] y) "
+        "{ h = MatMul(x, w) r = Tanh(h) y = MatMul(r, v) }",
         w=floats(width, 8, seed=1),
         v=floats(8, 3, seed=2),
     )
@@ -90,7 +91,8 @@ def spin():
         """(int64 turns) => (int64 y) {
             go = Constant<value = bool {1}>()
             y, last = Loop(turns, go, zero, w) <
-                body = step (int64 i, bool on, int64 count, float[128, 128] m) => (bool still, int64 next, float[128, 128] n) {
+                body = step (int64 i, bool on, int64 count, float[128, 128] m)
+                => (bool still, int64 next, float[128, 128] n) {
                     still = Identity(on)
                     next = Add(count, one)
                     product = MatMul(m, w)

@@ -54,7 +54,7 @@ class _Graph:
 
 
 class CudaEngine(Engine):
-    """Only models whose rows are independent are staged: they alone may be filled, and have predictable shapes."""
+    """Stages only models whose rows are independent: they alone may be filled, and have known shapes."""
 
     def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
         model = hosting.model

@@ -87,7 +87,7 @@ class Engine:
         return outputs
 
     def abandon_runaway_window(self) -> bool:
-        """Called by the watchdog during a run. The profiler keeps 2 KB for each node of each turn of a loop."""
+        """Called by the watchdog during a run. The profiler keeps 2 KB for each node of a loop's turn."""
         if not (self._has_loops and self.window):
             return False
         before, self._resident_bytes = self._resident_bytes, psutil.Process().memory_info().rss
@@ -108,9 +108,7 @@ class Engine:
             indices = feeds.get(name)
             if indices is not None and indices.size and not -bound <= indices.min() <= indices.max() < bound:
                 wrong = indices[(indices < -bound) | (indices >= bound)][0]
-                raise InvalidError(
-                    f"input '{name}' holds the index {wrong}, but the table that it picks from has {bound} rows"
-                )
+                raise InvalidError(f"input '{name}' holds the index {wrong}, but its table has {bound} rows")
 
     def close(self) -> None:
         del self._session

@@ -1,10 +1,9 @@
-"""A device's memory and utilisation, read in its worker."""
+"""A device's memory and utilisation."""
 
 import functools
 from typing import Any
 
 import psutil
-import pynvml
 
 from runtime import host
 from runtime.devices.device import Device
@@ -12,6 +11,8 @@ from runtime.devices.device import Device
 
 @functools.cache
 def _card(uuid: str) -> Any:
+    import pynvml
+
     pynvml.nvmlInit()
     return pynvml.nvmlDeviceGetHandleByUUID(uuid)
 
@@ -25,6 +26,8 @@ def read(device: Device) -> tuple[int | None, int | None, float | None]:
         return psutil.Process().memory_info().rss, _host_bytes(), None
     if not device.uuid:
         return None, None, None
+    import pynvml  # Slow to import, and of no use without an NVIDIA card.
+
     try:
         card = _card(device.uuid)
         memory = pynvml.nvmlDeviceGetMemoryInfo(card)

@@ -31,7 +31,8 @@ class Progress:
     """A job that runs in several pieces."""
 
     arrays: dict[str, Array]
-    missing_rows: int
+    rows: int
+    done_rows: int = 0
     parts: dict[int, list[Tensor]] = field(default_factory=dict)
     started: float = 0.0
     seconds: float = 0.0
@@ -129,13 +130,19 @@ class Hosted:
     ) -> Result | None:
         """Notes a finished piece of a job that was cut; with the last one, returns the job's result."""
         progress: Progress = work.job.progress
+        # Foreseen from this piece, so that the memory is never spent.
+        _check_size(
+            sum(len(each.data) for each in outputs if self.plan.output_axes.get(each.name) is not None)
+            * progress.rows
+            // work.rows
+        )
         # An accelerator's outputs lie in a buffer that its next batch but one overwrites.
         is_borrowed = self.engine is None or self.engine.is_worth_staging()
         progress.parts[work.start] = [StoredTensor.copy(each) for each in outputs] if is_borrowed else outputs
         progress.started = progress.started or started
         progress.seconds += seconds
-        progress.missing_rows -= work.rows
-        if progress.missing_rows:
+        progress.done_rows += work.rows
+        if progress.done_rows < progress.rows:
             return None
         joined = merging.join_rows(self.plan, [progress.parts[start] for start in sorted(progress.parts)])
         return Result(work.job.id, joined, None, progress.started, progress.seconds)
@@ -218,9 +225,13 @@ def _bounded(outputs: dict[str, Array]) -> dict[str, Array]:
     size = 0
     for array in outputs.values():
         size += array.nbytes
-    if size > MAX_REPLY_BYTES:
-        raise TooLargeError(f"the outputs take {size} bytes; a reply may hold {MAX_REPLY_BYTES}")
+    _check_size(size)
     return outputs
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_REPLY_BYTES:
+        raise TooLargeError(f"the outputs take {size_bytes} bytes; a reply may hold {MAX_REPLY_BYTES}")
 
 
 def _whole(outputs: dict[str, Array]) -> list[Tensor]:

@@ -69,7 +69,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
 
 
 class Hosting(msgspec.Struct):
-    """A model for a worker to serve. `warm_up` is a request known to run; without `eager`, it opens on demand."""
+    """A model for a worker. `warm_up` is a request known to run; without `eager`, it opens on demand."""
 
     model: Model
     warm_up: list[Tensor] | None = None

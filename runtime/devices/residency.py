@@ -1,4 +1,4 @@
-"""Which of a worker's models are open: loading, eviction under the memory budget, and fresh profile windows."""
+"""Which of a worker's models are open: loading, eviction under the budget, and fresh profile windows."""
 
 import logging
 import time
@@ -76,7 +76,7 @@ class Residency:
             (each for each in self.models.values() if each.engine), key=lambda each: each.used_at
         )
         excess = sum(map(_cost, resident)) + _cost(hosted) - self._settings.memory_budget_bytes
-        # Idle models go first. If all are busy, they take turns: one that has run gives way, and queues again.
+        # Idle models go first. If all are busy, one that has run gives way, and queues again.
         for victim in sorted(resident, key=lambda each: bool(each.queue.active)):
             if excess > 0 and not victim.in_flight and not (victim.queue.active and victim.is_fresh):
                 excess -= _cost(victim)

@@ -183,9 +183,7 @@ class Worker:
             for work, outputs in zip(batch.pieces, outcome.value, strict=True):
                 job = work.job
                 result = (
-                    hosted.collect(work, outputs, outcome.started, outcome.seconds)
-                    if work.is_cut
-                    else Result(job.id, outputs)
+                    self._collect(hosted, work, outputs, outcome) if work.is_cut else Result(job.id, outputs)
                 )
                 if result and job.origin.waiting.pop(job.id, None):
                     results[job.origin].append(result)
@@ -201,6 +199,15 @@ class Worker:
                 Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted)
             )
             counted = False
+
+    def _collect(
+        self, hosted: Hosted, work: Work[Job], outputs: list[Tensor], outcome: Outcome[Any]
+    ) -> Result | None:
+        try:
+            return hosted.collect(work, outputs, outcome.started, outcome.seconds)
+        except Exception as error:
+            self._fail(work, errors.as_failure(error))
+            return None
 
     def _recover(self, hosted: Hosted, batch: Batch[Job], error: errors.OpserveError) -> None:
         """Only a request that fails alone is at fault."""

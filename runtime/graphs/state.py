@@ -91,7 +91,7 @@ class Sequences:
 
     @contextlib.asynccontextmanager
     async def turn(self, sequence_id: SequenceId) -> AsyncIterator[Changes]:
-        """Requests of one sequence go in order of arrival. Their changes, a pipeline's too, hold all or none."""
+        """A sequence's requests go in order of arrival. Each one's changes hold all or none."""
         async with self._turns.setdefault(sequence_id, asyncio.Lock()):
             changes: Changes = {}
             yield changes

@@ -28,7 +28,7 @@ class Child:
     ) -> None:
         self._connection, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *(each.fileno() for each in inherited)]
-        # The import path is handed down whole, so that a `runtime` folder in the working directory is ignored.
+        # The import path is handed down, so a `runtime` folder in the working directory is ignored.
         code = (
             f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import enter; "
             f"enter({main!r}, {os.getpid()}, {descriptors!r})"

@@ -1,6 +1,7 @@
 """An HTTP process's connection to one worker, and the tickets that are out with it."""
 
 import asyncio
+import logging
 import os
 import socket
 import time
@@ -15,6 +16,8 @@ from runtime.devices.messages import Job, Report, Submission
 from runtime.ipc import arena
 from runtime.ipc.frames import FrameReader, frame
 from runtime.request import Answer, Done
+
+log = logging.getLogger(__name__)
 
 _UNKNOWN_ROW_SECONDS = 0.001
 _GATHER_SECONDS = 0.0005
@@ -155,13 +158,16 @@ class Link(asyncio.Protocol):
                     continue
                 if ticket.expiry:
                     ticket.cancel()
-                if result.error is None:
-                    waited = (result.started or report.started) - ticket.submitted
-                    ticket.done(Answer(result.outputs, waited, result.seconds or report.seconds))
-                elif isinstance(error := errors.unpack(result.error), errors.DeadlineError):
-                    self._overran(ticket, error)
-                else:
-                    ticket.done(error)
+                try:
+                    if result.error is None:
+                        waited = (result.started or report.started) - ticket.submitted
+                        ticket.done(Answer(result.outputs, waited, result.seconds or report.seconds))
+                    elif isinstance(error := errors.unpack(result.error), errors.DeadlineError):
+                        self._overran(ticket, error)
+                    else:
+                        ticket.done(error)
+                except Exception:  # One caller's trouble must not end the link that all share.
+                    log.exception("an answer could not be delivered")
 
     def connection_lost(self, exc: Exception | None) -> None:
         running, overdue = set(self._replies.running()), self._replies.overdue()

@@ -47,7 +47,7 @@ class Pool:
         self.settings = settings
         self._ids = itertools.count(1)
         self._quarantine = Quarantine()
-        # Devices of one kind share what is known of costs, so that one slow run does not idle a device for good.
+        # Devices of one kind share their costs, so that one slow run does not idle a device for good.
         row_seconds: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
         def link(device: str, address: str) -> Link:

@@ -36,7 +36,7 @@ class Listener(Protocol):
 
 
 class WorkerProcess:
-    """One worker's slot. Its listening socket lives here, so clients can connect while it is being replaced."""
+    """One worker's slot. Its listening socket lives here, so clients can connect during a restart."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """What the engine makes of a model on one device. Opens and runs the model, so it belongs in a sandbox."""
 
+import contextlib
 import math
 import tempfile
 from collections import ChainMap
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from onnx import ModelProto, TensorProto
 
 from runtime.devices.device import Device
@@ -18,19 +18,16 @@ from runtime.graphs.shapes import Known, datatype_name, infer
 from runtime.graphs.walk import element_bytes, weight_bytes
 from runtime.profiling.tasks import Task, TaskList, is_fixed, recorded_indices
 from runtime.profiling.trace import NodeTime, parse_trace
-from runtime.tensors import DTYPES, Array, Tensor
-
-# Tried in turn for variable sizes other than the first. Many models accept only some.
-_PROBE_SIZES = (64, 1, 224, 512)
+from runtime.tensors import Array, Tensor
 
 Feeds = dict[str, Array]
 
 
-def build_plan(model: Path, device: Device, example: list[Tensor] | None = None) -> dict[str, Any]:
+def build_plan(model: Path, device: Device, example: list[Tensor] | None) -> dict[str, Any]:
     """The model's inputs, outputs, tasks (see `Task`) and sizes.
 
-    One run, on `example` or else on generated inputs, confirms the tasks' names and providers and gives
-    `activation_bytes`, the sum of all task outputs at `activation_input_shapes`. If no run succeeds,
+    One run, on `example`, confirms the tasks' names and providers and gives
+    `activation_bytes`, the sum of all task outputs at `activation_input_shapes`. Without that run,
     those shapes are None and the sum is of the shapes that are known, with variable sizes taken as 1.
     """
     session, optimized = _open(model, device)
@@ -42,7 +39,7 @@ def build_plan(model: Path, device: Device, example: list[Tensor] | None = None)
     }
     inputs = [_describe(value, known) for value in session.engine.get_inputs()]
     outputs = [_describe(value, known) for value in session.engine.get_outputs()]
-    feeds, executed = _probe(session, inputs, example)
+    feeds, executed = _probe(session, example)
 
     writers: ChainMap[str, list[int]] = ChainMap()
     if optimized:
@@ -92,31 +89,16 @@ def _describe(value: Any, known: dict[str, Known]) -> dict[str, Any]:
     }
 
 
-def _probe(
-    session: Session, inputs: list[dict[str, Any]], example: list[Tensor] | None
-) -> tuple[Feeds, list[NodeTime]]:
-    """The first inputs that the model accepts, and the nodes that then ran."""
-    attempts = [{tensor.name: tensor.array() for tensor in example}] if example else []
-    if all(each["datatype"] in DTYPES for each in inputs):
-        varies = any(-1 in (each["shape"] or [])[1:] for each in inputs)
-        sizes = _PROBE_SIZES if varies else _PROBE_SIZES[:1]
-        attempts += [{each["name"]: _generated(each, size) for each in inputs} for size in sizes]
-    for failures, feeds in enumerate(attempts):
-        try:
+def _probe(session: Session, example: list[Tensor] | None) -> tuple[Feeds, list[NodeTime]]:
+    """The example's inputs, and the nodes that ran on them."""
+    feeds = {tensor.name: tensor.array() for tensor in example or ()}
+    rows: list[int | None] = []
+    if example is not None:
+        with contextlib.suppress(InvalidError):
             session.run(feeds)
-        except InvalidError:
-            continue
-        runs = parse_trace(session.end_profiling(), [*[None] * failures, 1])
-        return feeds, runs[-1].nodes if runs else []
-    session.end_profiling()
-    return {}, []
-
-
-def _generated(described: dict[str, Any], size: int) -> Array:
-    """Takes no memory until it is used."""
-    shape = [(size if axis else 1) if n < 0 else n for axis, n in enumerate(described["shape"] or [])]
-    one = np.array("a" if described["datatype"] == "BYTES" else 1, DTYPES[described["datatype"]])
-    return np.broadcast_to(one, shape)
+            rows = [1]
+    runs = parse_trace(session.end_profiling(), rows)
+    return feeds, runs[0].nodes if runs else []
 
 
 def _correct_names(tasks: list[Task], executed: list[NodeTime]) -> None:

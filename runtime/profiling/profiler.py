@@ -44,7 +44,7 @@ class Profiler:
         self._run_timeout_seconds = run_timeout_seconds
 
     def sampled(self, version: Version, device_name: str | None) -> Profile:
-        """The latest window of live traffic on each device like the first that has one, or on the named one."""
+        """The latest live samples: of the named device, or of all like the first that has any."""
         if pipeline := version.base.pipeline:
             steps = [
                 (step.model, self.sampled(self._registry.loaded(step.model, step.version), None))
@@ -74,7 +74,7 @@ class Profiler:
         """Profiles a request now, in a process of its own, so that serving does not pay for the profiler."""
         if not version.base.path:
             raise errors.InvalidError(
-                f"{version.base.title} has no graph of its own to measure; GET its profile, or POST to a step's"
+                f"{version.base.title} has no graph of its own; GET its profile, or POST to a step's"
             )
         inputs = version.warm_up if request is None else as_the_model_takes(version.model, request)
         if inputs is None:

@@ -1,4 +1,4 @@
-"""One gRPC connection, on zttp's HTTP/2. grpcio's own server costs ten times what a small model's request does."""
+"""One gRPC connection, on zttp's HTTP/2. grpcio's own server is ten times slower on small requests."""
 
 import asyncio
 import functools

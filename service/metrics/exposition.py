@@ -1,4 +1,4 @@
-"""The text at /metrics. Series exist only for devices and for models that serve, so no client can make one up."""
+"""The text at /metrics. Series exist only for devices and served models: no client can make one up."""
 
 from collections.abc import Iterator
 

@@ -46,7 +46,7 @@ _BACKLOG = 1 << 14
 def histogram(
     values: Sequence[float] | Vector, buckets: Sequence[float], weights: Sequence[int] | None = None
 ) -> Vector:
-    """The count in each bucket and above the last, then the sum. With `weights`, each value is of that many."""
+    """The count in each bucket and above the last, then the sum. `weights` repeats each value."""
     counts = np.bincount(np.searchsorted(buckets, values), weights, minlength=len(buckets) + 1)
     return np.append(counts, np.sum(values) if weights is None else np.dot(values, weights))
 

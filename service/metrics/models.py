@@ -1,7 +1,7 @@
 """The series of each model, as Prometheus text.
 
-Written from templates: for a hundred models prometheus-client takes over a tenth of a second, and it would add
-`_total` to the names of Triton's counters.
+Written from templates: for a hundred models prometheus-client takes over a tenth of a second, and it
+would add `_total` to the names of Triton's counters.
 """
 
 import functools

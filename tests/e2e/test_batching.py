@@ -231,3 +231,11 @@ def test_priority_and_other_models_overtake_a_flood(server, name):
 
     together(work, [*["flood"] * 20, "urgent", "fast"])
     assert finished[-2:] == ["flood", "flood"]
+
+
+def test_a_split_request_whose_reply_would_be_too_large_fails_early(server, name):
+    graph = "(float[N, 1] x) => (float[N, 100000] y) { y = Add(x, wide) }"
+    server.upload(name, models.parse(graph, wide=np.zeros(100_000, np.float32)))
+    server.batching(name, max_batch_size=16)
+    assert "a reply may hold" in error(server.call(name, {"x": models.floats(20_000, 1)}), 413)
+    assert runs(server, name) == 1

@@ -86,8 +86,9 @@ def test_an_endless_loop_ends_at_the_run_timeout(fragile, name):
 
 
 def test_a_single_node_that_overstays_is_ended_too(fragile, name):
-    graph = "(int64[4] size) => (float y) { m = ConstantOfShape(size) p = MaxPool<kernel_shape=[%d,%d]>(m) y = ReduceSum<keepdims=0>(p) }"
-    fragile.upload(name, models.parse(graph % (999, 999)))
+    graph = """(int64[4] size) => (float y) {
+        m = ConstantOfShape(size) p = MaxPool<kernel_shape=[999, 999]>(m) y = ReduceSum<keepdims=0>(p) }"""
+    fragile.upload(name, models.parse(graph))
     with bystanders(fragile):
         assert "run timeout" in error(fragile.call(name, {"size": np.int64([1, 1, 3000, 3000])}), 504)
 
@@ -155,7 +156,8 @@ def test_sigkill_leaves_no_process_file_or_shared_memory():
 def test_a_long_loop_under_the_profiler_does_not_fill_memory():
     counter = models.parse(
         """(int64 turns) => (int64 y) { go = Constant<value = bool {1}>() y = Loop(turns, go, zero) <
-        body = step (int64 i, bool on, int64 c) => (bool still, int64 n) { still = Identity(on) n = Add(c, one) }> }""",
+        body = step (int64 i, bool on, int64 c) => (bool still, int64 n) {
+            still = Identity(on) n = Add(c, one) }> }""",
         zero=np.int64(0),
         one=np.int64(1),
     )

@@ -149,7 +149,8 @@ def test_non_finite_numbers_travel_both_ways(server, name, every_type):
 
 
 def test_scalars_optional_inputs_and_a_subset_of_outputs(server, name):
-    graph = "(float[N, 2] x, float k, float[2] bias) => (float[N, 2] y, float[N, 2] z) { y = Mul(x, k) z = Add(y, bias) }"
+    graph = """(float[N, 2] x, float k, float[2] bias) => (float[N, 2] y, float[N, 2] z) {
+        y = Mul(x, k) z = Add(y, bias) }"""
     server.upload(name, models.parse(graph, bias=np.float32([10, 20])))
     x = np.float32([[1, 2]])
     assert server.infer(name, {"k": np.float32(2), "x": x})["z"].tolist() == [[12, 24]]

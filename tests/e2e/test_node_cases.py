@@ -30,7 +30,7 @@ def as_array(value):
 
 
 def directly(case):
-    """The inputs and onnxruntime's outputs, if the protocol can carry them and onnxruntime can run the case."""
+    """The inputs and onnxruntime's outputs, if it runs the case and the protocol can carry them."""
     inputs = {
         spec.name: as_array(value)
         for spec, value in zip(case.model.graph.input, case.data_sets[0][0], strict=False)

@@ -92,7 +92,8 @@ def test_a_new_version_inherits_settings_but_never_mode_on(server, name):
         "(float[N] x) => (float[7, 3] y) { y = Reshape(x, shape) }",
         """(float[N] x) => (float[N] y) {
             size = Size(x) go = Less(size, many) y = Loop(, go, x) <
-            body = forever (int64 i, bool on, float[N] v) => (bool still, float[N] w) { still = Identity(on) w = Neg(v) }> }""",
+            body = forever (int64 i, bool on, float[N] v) => (bool still, float[N] w) {
+                still = Identity(on) w = Neg(v) }> }""",
     ],
     ids=["refused", "endless"],
 )

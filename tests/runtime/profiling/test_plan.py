@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from runtime.devices.device import Device
 from runtime.devices.session import Session
 from runtime.errors import InvalidError
+from runtime.models.inspection import inspect
 from runtime.profiling import plan as plan_module
 from runtime.profiling.drawing import graph_dot, graph_json, graph_svg
 from runtime.profiling.plan import build_plan
@@ -41,6 +42,11 @@ BRANCH_FEEDS = {"x": np.ones((2, 4), np.float32), "flag": np.array(True)}
 RESIDUAL_FEEDS = {"x": np.ones((1, 16, 8, 8), np.float32)}
 
 
+def planned(path, device):
+    """On the inputs that inspection found the model to take, as when serving."""
+    return build_plan(path, device, inspect(path, device, try_out=True).trial.warm_up)
+
+
 def saved(folder, text, names=(), **options):
     model = onnx.parser.parse_model(HEADER + text)
     if text is RESIDUAL:
@@ -63,7 +69,7 @@ def identities(rows):
 
 
 def test_subgraphs_give_weights_and_tasks_but_no_inputs(tmp_path):
-    plan = build_plan(saved(tmp_path, BRANCHES), Device())
+    plan = planned(saved(tmp_path, BRANCHES), Device())
     assert [(each["name"], each["shape"], each["shape_known"]) for each in plan["inputs"]] == [
         ("x", [-1, 4], False),
         ("flag", [], True),
@@ -91,14 +97,14 @@ def test_unnamed_tasks_bear_the_profilers_names(tmp_path, text, feeds, suffix):
         options = ort.SessionOptions()
         options.optimized_model_filepath = str(path.with_suffix(suffix))
         ort.InferenceSession(path, options)
-    plan = build_plan(path.with_suffix(suffix), Device())
+    plan = planned(path.with_suffix(suffix), Device())
     assert identities(profile(path.with_suffix(suffix), feeds)["nodes"]) <= identities(plan["tasks"])
     assert plan["weight_bytes"] >= 48
 
 
 def test_fused_tasks_name_their_originals(tmp_path):
     path = saved(tmp_path, RESIDUAL, ["conv1", "relu1", "conv2", "add", "relu2"], save_as_external_data=True)
-    plan = build_plan(path, Device())
+    plan = planned(path, Device())
     origins = [task["original_nodes"] for task in plan["tasks"] if task["original_nodes"]]
     assert origins[0] == ["conv1", "relu1"]
     assert [name for names in origins[1:] for name in names] == ["conv2", "add", "relu2"]
@@ -106,11 +112,11 @@ def test_fused_tasks_name_their_originals(tmp_path):
     assert plan["shapes_known"] and plan["activation_bytes"] == len(plan["tasks"]) * 16 * 8 * 8 * 4
 
 
-def test_a_model_that_refuses_generated_inputs_still_has_a_plan(tmp_path):
+def test_a_model_with_no_known_inputs_still_has_a_plan(tmp_path):
     text = """g (float[N,1] x, int64[1] i) => (float[N,1] y) {
         a = Identity(x)  b = Gather<axis = 1>(a, i)  y = Exp(b)
     }"""
-    plan = build_plan(saved(tmp_path, text), Device())
+    plan = build_plan(saved(tmp_path, text), Device(), None)
     assert [task["name"] for task in plan["tasks"]] == ["Gather_1", "Exp_2"]
     assert (plan["activation_bytes"], plan["activation_input_shapes"]) == (8, None)
 
@@ -123,7 +129,7 @@ def test_a_provider_that_cannot_save_its_graph(tmp_path, monkeypatch):
 
     monkeypatch.setattr(plan_module, "Session", refusing)
     path = saved(tmp_path, RESIDUAL)
-    plan, summary = build_plan(path, Device()), profile(path, RESIDUAL_FEEDS)
+    plan, summary = planned(path, Device()), profile(path, RESIDUAL_FEEDS)
     assert identities(plan["tasks"]) == identities(summary["nodes"])
     assert graph_dot(plan, summary).count("->") == len(plan["tasks"]) + 1
 
@@ -138,7 +144,7 @@ def test_nodes_that_an_accelerator_leaves_to_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
     device = Device("webgpu:0", "WebGpuExecutionProvider", library=plugin.get_library_path())
     path = saved(tmp_path, "g (float[N,4,4] x) => (float[N] y) { a = Relu(x) b = Det(a) y = Exp(b) }")
-    plan = build_plan(path, device)
+    plan = planned(path, device)
     feeds = {"x": np.ones((1, 4, 4), np.float32)}
     assert identities(plan["tasks"]) == identities(profile(path, feeds, device)["nodes"])
     providers = {task["op_type"]: task["provider"] for task in plan["tasks"]}
@@ -157,7 +163,7 @@ def test_real_models():
         (assets.ocr_classifier(), {"x": np.ones((1, 3, 48, 192), "f")}),
         (assets.silero_vad(), audio),
     ]:
-        plan = build_plan(path, Device())
+        plan = planned(path, Device())
         assert identities(profile(path, feeds)["nodes"]) <= identities(plan["tasks"])
         assert 0.8 < plan["weight_bytes"] / path.stat().st_size < 1
 
@@ -165,7 +171,7 @@ def test_real_models():
 def test_names_are_only_text_in_every_picture(tmp_path):
     name = '"]; n0 -> evil [x="\\N \\ </text><script>alert(1)</script>&amp;\x01\\'
     path = saved(tmp_path, BRANCHES, ["", "", name])
-    plan, summary = build_plan(path, Device()), profile(path, BRANCH_FEEDS)
+    plan, summary = planned(path, Device()), profile(path, BRANCH_FEEDS)
     picture = ElementTree.fromstring(graph_svg(plan, summary))
     assert {each.tag.partition("}")[2] for each in picture.iter()} == {
         "svg",
@@ -194,7 +200,7 @@ def test_a_large_graph_is_folded_around_its_slow_node(tmp_path, wide):
         helper.make_graph(nodes, "g", *ends), opset_imports=[helper.make_opsetid("", 17)]
     )
     onnx.save(model, tmp_path / "large.onnx")
-    plan = build_plan(tmp_path / "large.onnx", Device())
+    plan = planned(tmp_path / "large.onnx", Device())
     slow = {"name": "node700", "op_type": "LeakyRelu", "seconds": 1.0, "share": 0.9}
     summary = {"runs": 1, "run_seconds": 1.1, "nodes": [slow]}
     picture = ElementTree.fromstring(graph_svg(plan, summary))
