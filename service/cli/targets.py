@@ -1,5 +1,6 @@
 """What FILE|NAME stands for: a model on a running server, or a file on a private one."""
 
+import asyncio
 import functools
 import os
 import re
@@ -76,12 +77,20 @@ def _is_file(model: str, address: Address) -> bool:
     return is_path or (os.path.exists(model) and not address.is_typed)
 
 
+def _exit_in_order(received: int, _: object) -> None:
+    """Raises, so that the clean-up runs; but not in a protocol's callback, where uvloop swallows it."""
+    try:
+        asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + received)
+    except RuntimeError:
+        sys.exit(128 + received)
+
+
 @contextmanager
 def _private_server(devices: str) -> Iterator[Address]:
     key = secrets.token_hex(16)
     environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))  # So that the clean-up runs.
+        signal.signal(number, _exit_in_order)
     with tempfile.TemporaryDirectory(prefix="opserve-private-") as folder:
         log = Path(folder, "log")
         options = ["--port", "0", "--store", f"{folder}/store", "--devices", devices]
