@@ -150,7 +150,8 @@ class Soak:
                 task.add_done_callback(outstanding.discard)
                 sent += 1
             await asyncio.sleep(0.005)
-        await asyncio.gather(*outstanding)
+        if outstanding:
+            await asyncio.wait(outstanding)
         self.counts["overload requests"] += sent
 
     async def _repeat(self, pause: float, action: Callable[[], Awaitable[object]]) -> None:
@@ -203,11 +204,12 @@ class Soak:
                 self.counts["kills"] += 1
 
     async def _weigh(self) -> None:
-        """Proportional set sizes, in which a page that several processes share counts once."""
+        """Leaves out mapped files, whose share of each process changes as other programs come and go."""
         supervisor, sizes = psutil.Process(self.server.pid), {}
         for each in (supervisor, *supervisor.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                sizes[each.pid] = each.memory_full_info().pss
+                memory = each.memory_info()
+                sizes[each.pid] = memory.rss - memory.shared
         (lasting,) = (each["pid"] for each in await self._devices() if each["name"] != VICTIM)
         self.memory.append(
             {

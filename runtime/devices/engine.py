@@ -17,6 +17,8 @@ from runtime.profiling.sampling import Window
 from runtime.tensors import Array, Tensor
 
 _RUNAWAY_BYTES = 64 << 20
+_TWIN_BELOW_BYTES = 2 << 20
+_BRIEF_SECONDS = 0.001
 
 
 class Engine:
@@ -25,6 +27,9 @@ class Engine:
     def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
         began = time.monotonic()
         self._session = self.open(hosting, device, profile)
+        # Waking other threads costs a brief run more than they save it, so a small model is opened twice.
+        has_twin = device.threads > 1 and hosting.model.size_bytes < _TWIN_BELOW_BYTES
+        self._one_threaded = self.open(hosting, device.with_one_thread(), False) if has_twin else None
         self.window = Window() if profile else None
         self.opened = Opened(open_seconds=time.monotonic() - began)
         # How long a warm run takes for each row; 0 if unknown.
@@ -74,11 +79,18 @@ class Engine:
         return merging.merge(plan, requests, length, filled_to)
 
     def run(
-        self, feeds: Any, names: Sequence[str] = (), options: Any = None, rows: int | None = None
+        self,
+        feeds: Any,
+        names: Sequence[str] = (),
+        options: Any = None,
+        rows: int | None = None,
+        expected_seconds: float = 0.0,
     ) -> dict[str, Array]:
         """`rows` marks a run of real traffic, which alone counts as a sample."""
         window = self.window
         if window is None:
+            if self._one_threaded and 0 < expected_seconds < _BRIEF_SECONDS:
+                return self._one_threaded.run(feeds, names, options)
             return self.execute(feeds, names, options)
         window.note(None, 0.0)
         outputs = self.execute(feeds, names, options)
@@ -111,7 +123,7 @@ class Engine:
                 raise InvalidError(f"input '{name}' holds the index {wrong}, but its table has {bound} rows")
 
     def close(self) -> None:
-        del self._session
+        del self._session, self._one_threaded
 
     def harvest(self) -> tuple[bytes, list[int | None]]:
         """Ends the window. The session goes on serving, without the profiler's cost."""

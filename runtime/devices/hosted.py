@@ -110,17 +110,18 @@ class Hosted:
             engine.shape_to_run(batch.rows, batch.length) if is_resizable else (0, batch.length)
         )
         filled_to = (lane.divisible and policy.fixed_rows) or filled_to
+        seconds = lane.unit_seconds * batch.rows * batch.length if lane.divisible else 0.0
         is_as_it_came = len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows
         if is_as_it_came and not (is_resizable and engine.is_worth_staging()):
             feeds = {each.name: each.array() for each in first.inputs}
-            return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows))]
+            return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
         requests = [self._piece(work) if work.is_cut else work.job.inputs for work in pieces]
         rows = [work.rows for work in pieces]
         lengths = [work.length for work in pieces] if lane.padded else None
         staged = engine.stage(plan, requests, length if lengths else None, filled_to)
 
         def execute(options: Any) -> list[list[Tensor]]:
-            outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows))
+            outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows, seconds))
             return merging.split(plan, outputs, rows, lengths, filled_to)
 
         return execute

@@ -11,7 +11,7 @@ from typing import cast
 
 import msgspec
 
-from runtime import errors
+from runtime import errors, host
 from runtime.devices.messages import Job, Report, Submission
 from runtime.ipc import arena
 from runtime.ipc.frames import FrameReader, frame
@@ -20,7 +20,8 @@ from runtime.request import Answer, Done
 log = logging.getLogger(__name__)
 
 _UNKNOWN_ROW_SECONDS = 0.001
-_GATHER_SECONDS = 0.0005
+# With a core of its own the worker could be running meanwhile, so it is kept waiting less.
+_GATHER_SECONDS = 0.0005 if host.cpu_count() == 1 else 0.0001
 
 
 class Ticket(msgspec.Struct, eq=False, gc=False):
