@@ -204,12 +204,11 @@ class Soak:
                 self.counts["kills"] += 1
 
     async def _weigh(self) -> None:
-        """Leaves out mapped files, whose share of each process changes as other programs come and go."""
+        """Proportional set sizes, in which a page that several processes share counts once."""
         supervisor, sizes = psutil.Process(self.server.pid), {}
         for each in (supervisor, *supervisor.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                memory = each.memory_info()
-                sizes[each.pid] = memory.rss - memory.shared
+                sizes[each.pid] = each.memory_full_info().pss
         (lasting,) = (each["pid"] for each in await self._devices() if each["name"] != VICTIM)
         self.memory.append(
             {
