@@ -27,3 +27,8 @@ def two_devices():
 def name(request):
     """A model name that no other test uses."""
     return "".join(each if each.isalnum() else "_" for each in request.node.name)[-100:].strip("_")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Archives and gzip data hold the time, and parallel workers must all see the same test names."""
+    return argname if isinstance(val, bytes) else None
