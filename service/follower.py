@@ -1,6 +1,7 @@
 """A further HTTP process. It feeds the device queues itself, and leaves all else to the supervisor."""
 
 import asyncio
+import functools
 import socket
 from collections.abc import Sequence
 
@@ -49,6 +50,7 @@ class Follower:
     ) -> None:
         logs.configure(settings.log_format)
         self._executor = Executor(Pool(pool_settings, self._ledger.ran), self._ledger.stepped, self._forward)
+        self._executor.pool.quarantined = functools.partial(self._supervisor.notify, "quarantine")
         for model in models:
             self.publish(model)
         self._reporter = Reporter(settings.access_log)
@@ -66,6 +68,9 @@ class Follower:
 
     async def retire(self, key: int) -> None:
         await self._executor.retire(key)
+
+    def quarantine(self, key: int) -> None:
+        self._executor.pool.quarantine(key)
 
     def hand_over(self) -> Handover:
         return Handover.of(self._ledger, self._executor.pool)

@@ -37,6 +37,7 @@ class Followers:
     def start(self, sockets: Sequence[Sequence[socket.socket]]) -> None:
         """One process for each group of sockets."""
         self._sockets = sockets
+        self._runtime.pool.quarantined = self.quarantine
         for each in sockets:
             self._background.start(self._keep_alive(each))
 
@@ -47,6 +48,11 @@ class Followers:
             with contextlib.suppress(PeerLostError):
                 await answer
         await self._background.stop()
+
+    def quarantine(self, key: int) -> None:
+        self._runtime.pool.quarantine(key)
+        for mirror in self._runtime.registry.mirrors:
+            mirror.notify("quarantine", key)
 
     async def look_up(self, name: str, number: int | None) -> None:
         await self._runtime.find(name, number)

@@ -1,5 +1,6 @@
 """A model open on a worker's device: stages a batch, runs it, and notes the runs that are profiled."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ class Engine:
         self.sizes: tuple[int, ...] = ()
         self._index_bounds: dict[str, int] = {}
         self._has_loops = profile and any(node[1] in ("Loop", "Scan") for node in self._session.placement())
-        self._resident_bytes = psutil.Process().memory_info().rss
+        self._bytes_before_run = math.inf
         if device.is_accelerator:
             self.opened.cpu_fallback_nodes = sum(
                 node[2] == CPU_PROVIDER for node in self._session.placement()
@@ -93,6 +94,8 @@ class Engine:
                 return self._one_threaded.run(feeds, names, options)
             return self.execute(feeds, names, options)
         window.note(None, 0.0)
+        if self._has_loops:
+            self._bytes_before_run = psutil.Process().memory_info().rss
         outputs = self.execute(feeds, names, options)
         window.rows.pop()
         window.note(rows, time.monotonic())
@@ -102,8 +105,7 @@ class Engine:
         """Called by the watchdog during a run. The profiler keeps 2 KB for each node of a loop's turn."""
         if not (self._has_loops and self.window):
             return False
-        before, self._resident_bytes = self._resident_bytes, psutil.Process().memory_info().rss
-        if self._resident_bytes - before < _RUNAWAY_BYTES:
+        if psutil.Process().memory_info().rss - self._bytes_before_run < _RUNAWAY_BYTES:
             return False
         self.window = None
         self._session.engine.end_profiling()

@@ -47,6 +47,8 @@ class Pool:
         self.settings = settings
         self._ids = itertools.count(1)
         self._quarantine = Quarantine()
+        # Hears the key of each model that this process puts in quarantine, to tell the other processes.
+        self.quarantined: Callable[[int], None] = lambda _: None
         # Devices of one kind share their costs, so that one slow run does not idle a device for good.
         row_seconds: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
@@ -87,6 +89,10 @@ class Pool:
         raise errors.InvalidError(
             f"{model.title} cannot run on '{device}'; its devices are {', '.join(allowed)}"
         )
+
+    def quarantine(self, key: int) -> None:
+        """Follows another process's verdict on a model."""
+        self._quarantine.hold(key)
 
     def waiting(self) -> dict[str, int]:
         """The requests that wait for each device."""
@@ -195,6 +201,7 @@ class Pool:
 
     def _convict(self, ticket: Ticket, error: errors.OpserveError) -> None:
         self._quarantine.convict(ticket.job, error)
+        self.quarantined(ticket.job.key)
         ticket.fail(error)
         key = ticket.job.key
         for link in self._all:

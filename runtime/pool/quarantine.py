@@ -17,8 +17,11 @@ class Quarantine:
         self.until: dict[int, float] = {}
         self._culprits: dict[bytes, OpserveError] = {}
 
+    def hold(self, key: int) -> None:
+        self.until[key] = time.monotonic() + QUARANTINE_SECONDS
+
     def convict(self, job: Job, error: OpserveError) -> None:
-        self.until[job.key] = time.monotonic() + QUARANTINE_SECONDS
+        self.hold(job.key)
         if len(self._culprits) >= _REMEMBERED:
             del self._culprits[next(iter(self._culprits))]
         self._culprits[_fingerprint(job)] = error

@@ -59,7 +59,8 @@ def test_a_request_that_kills_the_engine_fails_alone_and_cannot_repeat_it(fragil
     restarts = fragile.metric("opserve_worker_restarts_total")
     with bystanders(fragile, name):
         assert "crashed" in error(fragile.call(name, POISON), 500)
-        pid = eventually(lambda: fragile.devices()[0]["pid"])
+        eventually(lambda: fragile.devices()[0]["state"] == "READY")
+        pid = fragile.devices()[0]["pid"]
         for _ in range(20):
             assert "crashed" in error(fragile.call(name, POISON), 500)
         for other in range(3):
