@@ -94,6 +94,7 @@ CORE = {
 }
 
 WIDE = {
+    "small-binary": replace(SMALL, encoding="binary"),
     "strings": Workload("strings", words, 16),
     "strings-binary": Workload("strings", words, 16, "binary"),
     "int64": Workload("int64", integers, 16),

@@ -1,6 +1,7 @@
 """The loop of a device's worker process: take jobs in, form a batch when the device is free, answer."""
 
 import functools
+import os
 import select
 import socket
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from runtime import errors
+from runtime import errors, host
 from runtime.batching.confirmation import confirm
 from runtime.batching.merging import UnsplittableError
 from runtime.batching.rows import RowPlan
@@ -21,6 +22,7 @@ from runtime.devices.residency import Residency
 from runtime.devices.runner import Outcome, Runner
 from runtime.devices.session import DeviceFaultError
 from runtime.ipc.arena import Arena
+from runtime.ipc.pace import Pace
 from runtime.ipc.process import is_same_user
 from runtime.models.model import REFORMAT
 from runtime.profiling.trace import parse_trace
@@ -46,6 +48,8 @@ class Worker:
         self._scheduler: Scheduler[Job] = Scheduler()
         self._connections: dict[int, Connection] = {}
         self._running: list[Batch[Job]] = []
+        # On a single core, polling would only hold up the process that the next job comes from.
+        self._pace = Pace() if host.cpu_count() > 1 else None
         self._poller = select.epoll()
         self._poller.register(self.runner.wakeup, select.EPOLLIN)
         self._poller.register(listener, select.EPOLLIN)
@@ -54,7 +58,7 @@ class Worker:
     def serve(self) -> None:
         timeout: float | None = None
         while True:
-            for descriptor, _ in self._poller.poll(timeout, _EVENTS):
+            for descriptor, _ in self._wait(timeout):
                 if connection := self._connections.get(descriptor):
                     self._receive(connection)
                 elif descriptor == self.runner.wakeup:
@@ -102,6 +106,14 @@ class Worker:
         for connection in self._connections.values():
             connection.replies.trim()
 
+    def _wait(self, timeout: float | None) -> list[tuple[int, int]]:
+        if self._pace and timeout is None and not self._running and self._pace.note(time.monotonic()):
+            while time.monotonic() < self._pace.expected_by:
+                os.sched_yield()
+                if events := self._poller.poll(0, _EVENTS):
+                    return events
+        return self._poller.poll(timeout, _EVENTS)
+
     def _accept(self) -> None:
         accepted, _ = self._listener.accept()
         try:
@@ -114,6 +126,8 @@ class Worker:
 
     def _receive(self, connection: Connection) -> None:
         now = self.active_at = time.monotonic()
+        if self._pace:
+            self._pace.note(now)
         models, waiting, add = self.residency.models, connection.waiting, self._scheduler.add
         try:
             for submission in connection.receive():

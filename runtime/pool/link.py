@@ -15,13 +15,15 @@ from runtime import errors, host
 from runtime.devices.messages import Job, Report, Submission
 from runtime.ipc import arena
 from runtime.ipc.frames import FrameReader, frame
+from runtime.ipc.pace import Pace
 from runtime.request import Answer, Done
 
 log = logging.getLogger(__name__)
 
 _UNKNOWN_ROW_SECONDS = 0.001
+_SHARES_CORE = host.cpu_count() == 1
 # With a core of its own the worker could be running meanwhile, so it is kept waiting less.
-_GATHER_SECONDS = 0.0005 if host.cpu_count() == 1 else 0.0001
+_GATHER_SECONDS = 0.0005 if _SHARES_CORE else 0.0001
 
 
 class Ticket(msgspec.Struct, eq=False, gc=False):
@@ -79,7 +81,8 @@ class Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._connecting: asyncio.Task[object] | None = None
         self._outbox = Submission([], [])
-        self._flushing = self._was_alone = False
+        self._flushing = self._was_alone = self._is_polling = False
+        self._pace = Pace()
 
     def seconds_for(self, key: int, rows: int) -> float:
         return rows * self.row_seconds.get(key, _UNKNOWN_ROW_SECONDS)
@@ -169,6 +172,7 @@ class Link(asyncio.Protocol):
                         ticket.done(error)
                 except Exception:  # One caller's trouble must not end the link that all share.
                     log.exception("an answer could not be delivered")
+        self._stay_awake()
 
     def connection_lost(self, exc: Exception | None) -> None:
         running, overdue = set(self._replies.running()), self._replies.overdue()
@@ -224,6 +228,20 @@ class Link(asyncio.Protocol):
             message = self._framed_one_by_one(submission)
         if not self._transport.is_closing():
             self._transport.write(message)
+            self._stay_awake()
+
+    def _stay_awake(self) -> None:
+        if self._pace.note(time.monotonic()) and not (self._is_polling or (self.tickets and _SHARES_CORE)):
+            self._is_polling = True
+            self._loop.call_soon(self._poll)
+
+    def _poll(self) -> None:
+        """While a callback is due, the event loop looks at its sockets without sleeping."""
+        if time.monotonic() > self._pace.expected_by or (self.tickets and _SHARES_CORE):
+            self._is_polling = False
+        else:
+            os.sched_yield()
+            self._loop.call_soon(self._poll)
 
     def _framed_one_by_one(self, submission: Submission) -> bytearray:
         """A job that cannot be encoded must not take the others with it."""

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import json
 import math
 import threading
@@ -12,7 +13,7 @@ import msgspec
 
 from runtime.errors import InvalidError, TooLargeError
 from runtime.models.model import Model
-from runtime.tensors import DTYPES, Shape, Tensor, from_binary, pack_strings
+from runtime.tensors import DTYPES, Shape, Tensor, form_of, from_binary, pack_strings
 from service.http.cutouts import cut_out
 from service.protocol import values
 from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
@@ -23,6 +24,7 @@ Buffer = bytes | bytearray | memoryview
 # All of a request's JSON but its tensors' data. This part becomes Python objects, of many times its size.
 MAX_OUTLINE_BYTES = 1 << 20
 _LONG_BYTES = 4096
+_REMEMBERED_OUTLINES = 256
 
 
 class Input(msgspec.Struct, gc=False):
@@ -97,6 +99,8 @@ class _LargeDecoder(threading.local):
 
 _decoder = msgspec.json.Decoder(Body, strict=False)
 _large_decoder = _LargeDecoder()
+# By a request's JSON and the length of what follows: the request without its inputs, and where each lies.
+_outlines: dict[tuple[bytes, int], tuple[InferRequest, list[tuple[str, str, Shape, slice]]]] = {}
 
 
 def _as_utf8(text: bytes) -> bytes:
@@ -138,14 +142,33 @@ def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
     length, view = json_bytes or len(body), memoryview(body)
     if length > len(body):
         raise InvalidError(f"Inference-Header-Content-Length is {length}, but the body has {len(body)} bytes")
-    if (
-        length >= _LONG_BYTES
-        and not isinstance(body, memoryview)
-        and (request := _decode_in_one_pass(body, length))
-    ):
+    if length < _LONG_BYTES:
+        return _decode_binary(bytes(view[:length]), view[length:])
+    if not isinstance(body, memoryview) and (request := _decode_in_one_pass(body, length)):
         return request
     decoder: Decoder[Body] = _decoder if length <= MAX_OUTLINE_BYTES else _large_decoder
     return read_body(parse_json(view[:length], decoder), view[length:])
+
+
+def _decode_binary(outline: bytes, binary: memoryview) -> InferRequest:
+    """A client sends the same JSON before its tensors again and again, so what it means is remembered."""
+    if known := _outlines.get((outline, len(binary))):
+        request, layout = known
+        inputs = [Tensor(name, datatype, shape, binary[span]) for name, datatype, shape, span in layout]
+        return msgspec.structs.replace(request, inputs=inputs)
+    body = parse_json(outline, _decoder)
+    request = read_body(body, binary)
+    # Ids seldom repeat, and the bytes of a BOOL must be checked each time.
+    if not (request.id or any(each.data or each.datatype == "BOOL" for each in body.inputs)):
+        if len(_outlines) >= _REMEMBERED_OUTLINES:
+            _outlines.clear()
+        ends = itertools.accumulate(len(each.data) for each in request.inputs)
+        layout = [
+            (*form_of(each), slice(end - len(each.data), end))
+            for each, end in zip(request.inputs, ends, strict=True)
+        ]
+        _outlines[outline, len(binary)] = msgspec.structs.replace(request, inputs=[]), layout
+    return request
 
 
 def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | None:
@@ -154,9 +177,9 @@ def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | 
     if not cutouts or len(outline) > MAX_OUTLINE_BYTES:
         return None
 
-    def read_data(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
-        if text in cutouts:
-            return values.read_unchecked(name, datatype, shape, body, *cutouts.pop(text))
+    def read_data(name: str, datatype: str, shape: Shape, text: values.Text) -> Tensor:
+        if span := cutouts.pop(bytes(text), None):
+            return values.read_unchecked(name, datatype, shape, body, *span)
         return values.read(name, datatype, shape, text)
 
     try:
@@ -167,7 +190,9 @@ def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | 
 
 
 def read_body(
-    body: Body, binary: Buffer = b"", read_data: Callable[[str, str, Shape, bytes], Tensor] = values.read
+    body: Body,
+    binary: Buffer = b"",
+    read_data: Callable[[str, str, Shape, values.Text], Tensor] = values.read,
 ) -> InferRequest:
     inputs, start = [], 0
     input_parameters = {}
@@ -177,8 +202,8 @@ def read_body(
             refuse_shared_memory(each.name, each.parameters)
             input_parameters[each.name] = each.parameters
             size = each.parameters.get("binary_data_size")
-        text = bytes(each.data)
-        if (len(text) < 5 and text in (b"", b"null")) == (size is None):
+        text = each.data
+        if (len(text) < 5 and bytes(text) in (b"", b"null")) == (size is None):
             raise InvalidError(f"input '{each.name}' needs either 'data' or the parameter 'binary_data_size'")
         if size is None:
             inputs.append(read_data(each.name, each.datatype, each.shape, text))

@@ -7,8 +7,9 @@ import itertools
 import math
 import operator
 import re
+import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ import simdjson
 from runtime.errors import InvalidError
 from runtime.tensors import DTYPES, FLOATS, MAX_RANK, Array, Shape, Tensor, checked_count, pack_strings
 
+Text = bytes | msgspec.Raw
+
 # No fast parser reads NaN or Infinity. These stand in for them: well-formed, but beyond any float.
 _STAND_INS = {b"NaN": b"7e77777770", b"Infinity": b"7e77777779"}
 _REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -27,6 +30,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 # The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
 _PIECE_BYTES = 1 << 18
 _PIECE_ELEMENTS = 1 << 17
+_SHORT_COUNT, _SHORT_BYTES = 96, 4096
 _N = ord("n")
 
 # simdjson's code for the widest type of each kind, and numpy's.
@@ -43,9 +47,15 @@ _RANGES = {"BOOL": (0, 1)} | {
     for datatype, dtype in DTYPES.items()
     if dtype.kind in "iu"
 }
-# Remembered without the name, which a client could make long.
-_element_count = functools.lru_cache(maxsize=1024)(functools.partial(checked_count, ""))
+_STRUCT_CODES = {
+    datatype: dtype.char.replace("l", "q").replace("L", "Q")
+    for datatype, dtype in DTYPES.items()
+    if dtype.kind in "biuf"
+}
 _decode_strings = msgspec.json.Decoder(list[str]).decode
+_decode_floats = msgspec.json.Decoder(list[float]).decode
+_decode_integers = msgspec.json.Decoder(list[int]).decode
+_decode_booleans = msgspec.json.Decoder(list[bool]).decode
 
 # Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
 _raising = contextvars.Context()
@@ -72,12 +82,29 @@ def with_stand_ins(document: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
+@functools.lru_cache(maxsize=1024)
+def _short_form(
+    datatype: str, shape: Shape
+) -> tuple[Callable[[Text], list[Any]], Callable[..., bytes]] | None:
+    """A parser and a packer, if the numbers are so few that a list costs less than an array."""
+    count = checked_count("", datatype, shape)
+    if count > _SHORT_COUNT or datatype not in _STRUCT_CODES:
+        return None
+    parse = (
+        _decode_floats if datatype in FLOATS else _decode_booleans if datatype == "BOOL" else _decode_integers
+    )
+    return parse, struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}").pack
+
+
+def read(name: str, datatype: str, shape: Shape, text: Text) -> Tensor:
     """`text` is well-formed JSON: flat, or nested in step with `shape`."""
     try:
-        count = _element_count(datatype, shape)
-    except InvalidError:
-        count = checked_count(name, datatype, shape)
+        if len(text) < _SHORT_BYTES and (short := _short_form(datatype, shape)):
+            parse, pack = short
+            return Tensor(name, datatype, shape, pack(*parse(text)))
+    except (InvalidError, msgspec.DecodeError, struct.error, OverflowError):
+        pass  # Nested, spelt oddly, or wrong.
+    count, text = checked_count(name, datatype, shape), bytes(text)
     if datatype == "BYTES":
         return Tensor(name, datatype, shape, _read_strings(name, shape, count, text))
     if text.rfind(b"[") == 0 and len(text) <= _PIECE_BYTES:
