@@ -20,6 +20,7 @@ _HELD_BYTES = 64 << 10
 _FEED_BYTES = 8 << 10
 # At the limit of connections, one that has done nothing for this long gives way to a new one.
 _EVICTABLE_SECONDS = 3
+_USUAL_REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 
 
 class _Flow(FlowControl):
@@ -60,7 +61,7 @@ class Connection(HttpToolsProtocol):
         self._exchange: Exchange | None = None
         # The ordinary request whose body is still arriving, and its chunks.
         self._incomplete: Ordinary | None = None
-        self._chunks: list[bytes] = []
+        self._chunks: list[bytes | memoryview] = []
         self._missing_bytes = self._buffered_bytes = 0
         # Pipelined input that waits for the reply before it.
         self._held = b""
@@ -112,10 +113,10 @@ class Connection(HttpToolsProtocol):
             if ordinary is None:
                 self._delegate(data)
             elif len(data) - end == ordinary.body_bytes:
-                self._begin(ordinary, data[end:])
+                self._begin(ordinary, memoryview(data)[end:] if ordinary.head.json_bytes else data[end:])
             else:
                 self._incomplete, self._missing_bytes = ordinary, ordinary.body_bytes
-                self._collect(data[end:])
+                self._collect(memoryview(data)[end:])
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -231,13 +232,13 @@ class Connection(HttpToolsProtocol):
             [line, *(b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"), b"\r\n"]
         )
 
-    def _hold(self, data: bytes) -> None:
+    def _hold(self, data: bytes | memoryview) -> None:
         self._held += data
         if len(self._held) > _HELD_BYTES:
             self.flow.is_backlogged = True
             self.flow.pause_reading()
 
-    def _collect(self, data: bytes) -> None:
+    def _collect(self, data: bytes | memoryview) -> None:
         ordinary, missing = self._incomplete, self._missing_bytes
         assert ordinary is not None
         self._chunks.append(data[:missing])
@@ -259,11 +260,23 @@ class Connection(HttpToolsProtocol):
         self._front.buffered_bytes -= self._buffered_bytes
         self._buffered_bytes = 0
 
-    def _begin(self, ordinary: Ordinary, body: bytes) -> None:
+    def _begin(self, ordinary: Ordinary, body: bytes | memoryview) -> None:
         self._exchange = Exchange(self._front.dataplane, ordinary.head, body, self._respond)
         self._exchange.begin()
 
     def _respond(self, reply: Reply) -> None:
+        """A batch's replies leave together: writing each as it is made would wake the clients each time."""
+        outbox = self._front.outbox
+        if not outbox:
+            self.loop.call_soon(self._empty_outbox)
+        outbox.append((self, reply))
+
+    def _empty_outbox(self) -> None:
+        outbox, self._front.outbox = self._front.outbox, []
+        for connection, reply in outbox:
+            connection._send(reply)
+
+    def _send(self, reply: Reply) -> None:
         self._exchange = None
         if self._buffered_bytes:
             self._uncount()
@@ -310,10 +323,7 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if reply.headers is JSON and reply.status == 200 and len(body) == 1:
-            self.transport.write(
-                b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-                % (len(body[0]), bytes(body[0]))
-            )
+            self.transport.write(_USUAL_REPLY % (len(body[0]), body[0]))
             return
         fields = b"".join([b"%b: %b\r\n" % field for field in reply.headers])
         head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[reply.status], fields, sum(map(len, body)))

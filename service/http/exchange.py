@@ -24,6 +24,7 @@ Headers = tuple[tuple[bytes, bytes], ...]
 JSON: Headers = ((b"content-type", b"application/json"),)
 LENGTH_HEADER = "inference-header-content-length"
 
+_BINARY, _LENGTH_FIELD = (b"content-type", b"application/octet-stream"), LENGTH_HEADER.encode()
 _REFORMAT = Binder(REFORMAT)
 _MAX_NAME_LENGTH = 1024
 _SAFE_ID = re.compile(r"[!-~]{1,128}")
@@ -112,12 +113,10 @@ class Exchange(Call[Reply]):
 
     def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> Reply:
         text, tail = codec.encode(request, name, version, outputs)
-        reply = Reply(200, JSON, [text, *tail])
+        reply = Reply(200, JSON, [text])
         if tail and any(map(len, tail)):
-            reply.headers = (
-                (b"content-type", b"application/octet-stream"),
-                (LENGTH_HEADER.encode(), b"%d" % len(text)),
-            )
+            reply.headers = (_BINARY, (_LENGTH_FIELD, b"%d" % len(text)))
+            reply.body += tail
         if coding := self._head.reply_coding:
             reply.headers += ((b"content-encoding", coding.encode()),)
             reply.body = compression.deflate(reply.body, coding)

@@ -2,17 +2,21 @@
 
 import functools
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import httptools
+import msgspec
 
 from runtime.errors import OpserveError, UnavailableError
 from service.access import Access, Need
 from service.dataplane import Dataplane
-from service.http.exchange import Head
+from service.http.exchange import Head, Reply
 from service.protocol.request import parse_version
 from service.settings import Settings
+
+if TYPE_CHECKING:
+    from service.http.connection import Connection
 
 IDLE_SECONDS = 120
 # Less than this in a client timeout is no progress, so that trickling cannot hold a connection.
@@ -28,7 +32,7 @@ _INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer")
 _UNUSUAL = frozenset({"expect", "transfer-encoding", "upgrade"})
 
 
-class Ordinary(NamedTuple):
+class Ordinary(msgspec.Struct, frozen=True):
     head: Head
     body_bytes: int
 
@@ -57,6 +61,8 @@ class Front:
         self.is_draining = False
         # The bytes of bodies that came through ASGI and are not yet answered.
         self.buffered_bytes = 0
+        # Replies that are ready, with their connections, until the end of this turn of the event loop.
+        self.outbox: list[tuple[Connection, Reply]] = []
         # A client sends the same headers again and again, so what they mean is remembered.
         self.recognize = functools.lru_cache(maxsize=2048)(self._recognize)
 
