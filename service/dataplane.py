@@ -165,7 +165,7 @@ class Call(Generic[R]):
             model = pinned.model
         queue, run = answer.queue_seconds, answer.run_seconds
         dataplane.ledger.succeeded(
-            model.key, (ended - began, self._decoded - began, queue, run, ended - answered, ended, self._rows)
+            model.key, self._rows, ended, ended - began, self._decoded - began, queue, run, ended - answered
         )
         timeline = None
         if dataplane.reporter.wants_successes or TIMING_HEADER in self.headers:

@@ -72,7 +72,8 @@ class Totals(Ledger):
             )
         seconds = {}
         for op_type, timed in calls.items():
-            vector = histogram([each for each, _ in timed], OP_BUCKETS, [count for _, count in timed])
+            lengths, counts = np.array(timed).T
+            vector = histogram(lengths, OP_BUCKETS, counts)
             add(self.series, (key, "op", (device.name, op_type)), vector)
             seconds[op_type] = vector[-1]
         total = sum(seconds.values())
