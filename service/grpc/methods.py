@@ -13,6 +13,7 @@ from runtime.triton import config as triton
 from service.access import Need
 from service.grpc.inference import parameters_of, parse
 from service.http.front import Front
+from service.metrics.statistics import statistics
 from service.metrics.totals import Totals
 from service.protocol import descriptions
 from service.protocol.request import load_arguments, parse_version
@@ -91,7 +92,7 @@ class Methods:
         await self._totals.collect(self._runtime)
         number = parse_version(message.name, message.version)
         models = descriptions.served(self._runtime, message.name, number)
-        return messages.ModelStatisticsResponse(model_stats=self._totals.statistics(models))
+        return messages.ModelStatisticsResponse(model_stats=statistics(self._totals, models))
 
     async def _index(self, message: Any) -> Any:
         return messages.RepositoryIndexResponse(models=descriptions.index(self._runtime, message.ready))

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from runtime.pool.workers import DeviceWorkers
 from runtime.runtime import Runtime
-from service.metrics.models import ModelSeries
+from service.metrics.models import model_series
 from service.metrics.totals import Totals
 
 _DEVICE_HELP = {
@@ -31,7 +31,7 @@ class Scrape(Collector):
         self._runtime, self._totals = runtime, totals
 
     def render(self) -> bytes:
-        return generate_latest(self) + ModelSeries(self._runtime, self._totals).text().encode()
+        return b"".join([generate_latest(self), *model_series(self._runtime, self._totals)])
 
     def collect(self) -> Iterator[Metric]:
         readings = {each.device.name: self._read(each) for each in self._runtime.devices}

@@ -14,9 +14,10 @@ from runtime.request import Answer
 from service.status import status_of
 
 Vector = npt.NDArray[np.float64]
-# Model key, what is counted, and its labels.
-Series = tuple[int, str, tuple[str, ...]]
-Delta = list[tuple[Series, list[float]]]
+# What is counted of a model, and its labels.
+Series = tuple[str, tuple[str, ...]]
+# Each with its model's key.
+Delta = list[tuple[int, Series, list[float]]]
 
 SECONDS_BUCKETS = np.array(
     [1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60]
@@ -39,7 +40,7 @@ def histogram(values: Vector, buckets: Vector, weights: Vector | None = None) ->
 
 
 def add(totals: dict[Series, Vector], series: Series, vector: Vector) -> None:
-    combine = np.maximum if series[1] == "last_request" else np.add
+    combine = np.maximum if series[0] == "last_request" else np.add
     totals[series] = combine(totals[series], vector) if series in totals else vector
 
 
@@ -48,7 +49,7 @@ class Ledger:
         self._requests: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._runs: defaultdict[tuple[int, str], bytearray] = defaultdict(bytearray)
         self._failures: defaultdict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
-        self._sums: dict[Series, Vector] = {}
+        self._sums: defaultdict[int, dict[Series, Vector]] = defaultdict(dict)
 
     def succeeded(
         self,
@@ -91,23 +92,23 @@ class Ledger:
         for key, device in list(self._runs):
             self._fold_runs(key, device)
         for (key, status), counts in self._failures.items():
-            add(self._sums, (key, "failures", (str(status),)), np.array(counts))
+            add(self._sums[key], ("failures", (str(status),)), np.array(counts))
         self._failures.clear()
-        sums, self._sums = self._sums, {}
-        return [(series, vector.tolist()) for series, vector in sums.items()]
+        sums, self._sums = self._sums, defaultdict(dict)
+        return [(key, series, vector.tolist()) for key, own in sums.items() for series, vector in own.items()]
 
     def _fold_requests(self, key: int) -> None:
         *stages, moments, rows = np.frombuffer(self._requests.pop(key)).reshape(-1, len(STAGES) + 2).T
         for stage, seconds in zip(STAGES, stages, strict=True):
-            add(self._sums, (key, stage, ()), histogram(seconds, SECONDS_BUCKETS))
-        add(self._sums, (key, "rows", ()), np.array([rows.sum()]))
-        add(self._sums, (key, "last_request", ()), moments[-1:] + time.time() - time.monotonic())
+            add(self._sums[key], (stage, ()), histogram(seconds, SECONDS_BUCKETS))
+        add(self._sums[key], ("rows", ()), np.array([rows.sum()]))
+        add(self._sums[key], ("last_request", ()), moments[-1:] + time.time() - time.monotonic())
 
     def _fold_runs(self, key: int, device: str) -> None:
         rows, seconds = np.frombuffer(self._runs.pop((key, device))).reshape(-1, 2).T
-        add(self._sums, (key, "run", (device,)), histogram(seconds, SECONDS_BUCKETS))
-        add(self._sums, (key, "batch_rows", (device,)), histogram(rows, ROW_BUCKETS))
+        add(self._sums[key], ("run", (device,)), histogram(seconds, SECONDS_BUCKETS))
+        add(self._sums[key], ("batch_rows", (device,)), histogram(rows, ROW_BUCKETS))
         sizes = np.minimum(rows, ROW_BUCKETS[-1]).astype(np.intp)
         counts, totals = np.bincount(sizes), np.bincount(sizes, seconds)
         for size in counts.nonzero()[0].tolist():
-            add(self._sums, (key, "batch", (str(size),)), np.array([counts[size], totals[size]]))
+            add(self._sums[key], ("batch", (str(size),)), np.array([counts[size], totals[size]]))

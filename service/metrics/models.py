@@ -9,12 +9,12 @@ import itertools
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from runtime.models.model import REFORMAT, Model
 from runtime.runtime import Runtime
 from service.metrics.ledger import OP_BUCKETS, ROW_BUCKETS, SECONDS_BUCKETS
-from service.metrics.totals import Totals
+from service.metrics.totals import Counts, Totals
 from service.status import CLIENT_GONE
 
 _OP = ("device", "op_type")
@@ -67,6 +67,9 @@ _FAMILIES = {
     "nv_inference_pending_request_count": ("gauge", "Triton's metric of this name."),
     **{f"nv_inference_{name}": ("counter", "Triton's metric of this name.") for name in _TRITON_COUNTERS},
 }
+_HEADERS = {
+    name: f"# HELP {name} {text}\n# TYPE {name} {kind}\n".encode() for name, (kind, text) in _FAMILIES.items()
+}
 
 
 @functools.lru_cache(maxsize=1 << 15)
@@ -93,86 +96,86 @@ def _histogram_template(kind: str, model: str, version: int, values: tuple[str, 
     return " %d\n".join(start.replace("%", "%%") for start in starts) + " %r\n"
 
 
-class ModelSeries:
-    def __init__(self, runtime: Runtime, totals: Totals) -> None:
-        self._lines: defaultdict[str, list[str]] = defaultdict(list)
-        models = {each.key: each for each in runtime.executor.catalog}
-        self._add_counts(models | {REFORMAT.key: REFORMAT}, totals)
-        self._add_states(runtime)
-        self._add_tritons(list(models.values()), totals)
+def model_series(runtime: Runtime, totals: Totals) -> list[bytes]:
+    """Parts of the exposition, in order."""
+    served = {each.key: each for each in runtime.executor.catalog}
+    texts = [_states(runtime, totals, served.values())]
+    for key, model in (served | {REFORMAT.key: REFORMAT}).items():
+        counts = totals.counts[key]
+        if counts.text is None:
+            counts.text = _counted(model, counts)
+        texts.append(counts.text)
+    return [
+        part
+        for name, header in _HEADERS.items()
+        for part in (header, *[each[name] for each in texts if name in each])
+    ]
 
-    def text(self) -> str:
-        return "".join(
-            f"# HELP {name} {text}\n# TYPE {name} {kind}\n{''.join(self._lines[name])}"
-            for name, (kind, text) in _FAMILIES.items()
-        )
 
-    def _add(self, name: str, model: str, version: int, value: float, *more: tuple[str, str]) -> None:
-        self._lines[name].append(f"{name}{{{_labels(model, version, *more)}}} {value}\n")
+class _Lines(defaultdict[str, list[str]]):
+    """By metric."""
 
-    def _add_counts(self, models: dict[int, Model], totals: Totals) -> None:
-        for (key, kind, values), vector in totals.series.items():
-            if not (model := models.get(key)):
-                continue
-            own = model.name, model.version
-            if kind in _HISTOGRAMS:
-                *counts, total = vector.tolist()
-                counts = list(itertools.accumulate(counts))
-                self._lines[_HISTOGRAMS[kind][0]].append(
-                    _histogram_template(kind, *own, values) % (*counts, counts[-1], total)
-                )
-                if kind == "request":
-                    self._add("opserve_requests_total", *own, int(counts[-1]), ("status", "200"))
-            elif kind == "failures":
-                self._add("opserve_requests_total", *own, int(vector[0]), ("status", values[0]))
-            elif kind == "estimate":
-                self._add(
-                    "opserve_op_estimated_seconds_total",
-                    *own,
-                    float(vector[0]),
-                    *zip(_OP, values, strict=True),
-                )
-        now = time.monotonic()
-        for (key, device), sampled in totals.sampled.items():
-            if model := models.get(key):
-                own = model.name, model.version
-                self._add("opserve_profile_age_seconds", *own, now - sampled.at, ("device", device))
-                self._add("opserve_profile_info", *own, 1, ("device", device), ("timing", sampled.timing))
+    def __init__(self) -> None:
+        super().__init__(list)
 
-    def _add_states(self, runtime: Runtime) -> None:
-        for entry in runtime.registry:
-            if entry.loaded or entry.failure or entry.is_loading:
-                self._add("opserve_model_ready", entry.name, entry.number, int(bool(entry.loaded)))
-            for device, opened in entry.loaded.opened.items() if entry.loaded else ():
-                self._add(
-                    "opserve_cpu_fallback_nodes",
-                    entry.name,
-                    entry.number,
-                    opened.cpu_fallback_nodes,
-                    ("device", device),
-                )
+    def add(self, name: str, model: str, version: int, value: float, *more: tuple[str, str]) -> None:
+        self[name].append(f"{name}{{{_labels(model, version, *more)}}} {value}\n")
 
-    def _add_tritons(self, models: Sequence[Model], totals: Totals) -> None:
-        pending, failures, runs = totals.pending(), Counter[tuple[int, str]](), Counter[int]()
-        for (key, kind, labels), vector in totals.series.items():
-            if kind == "failures":
-                failures[key, _FAILURE_REASONS.get(labels[0], "OTHER")] += int(vector[0])
-            elif kind == "run":
-                runs[key] += totals.count(key, kind, *labels)
-        for model in models:
-            key, own = model.key, (model.name, model.version)
-            successes = totals.count(key, "request")
-            values = {
-                "request_success": successes,
-                "count": int(totals.sum(key, "rows")),
-                "exec_count": successes if model.pipeline else runs[key],
-                "pending_request_count": pending[key],
-                **{
-                    f"{name}_duration_us": int(1e6 * totals.sum(key, stage))
-                    for name, stage in _TRITON_STAGES.items()
-                },
-            }
-            for name, value in values.items():
-                self._add(f"nv_inference_{name}", *own, value)
-            for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER"):
-                self._add("nv_inference_request_failure", *own, failures[key, reason], ("reason", reason))
+    def joined(self) -> dict[str, bytes]:
+        return {name: "".join(lines).encode() for name, lines in self.items()}
+
+
+def _states(runtime: Runtime, totals: Totals, served: Iterable[Model]) -> dict[str, bytes]:
+    """What can change while nothing is counted."""
+    lines, pending, now = _Lines(), totals.pending(), time.monotonic()
+    for entry in runtime.registry:
+        own = entry.name, entry.number
+        if entry.loaded or entry.failure or entry.is_loading:
+            lines.add("opserve_model_ready", *own, int(bool(entry.loaded)))
+        for device, opened in entry.loaded.opened.items() if entry.loaded else ():
+            lines.add("opserve_cpu_fallback_nodes", *own, opened.cpu_fallback_nodes, ("device", device))
+    for model in (*served, REFORMAT):
+        own = model.name, model.version
+        if model is not REFORMAT:
+            lines.add("nv_inference_pending_request_count", *own, pending[model.key])
+        for device, sampled in totals.counts[model.key].sampled.items():
+            lines.add("opserve_profile_age_seconds", *own, round(now - sampled.at, 3), ("device", device))
+    return lines.joined()
+
+
+def _counted(model: Model, counts: Counts) -> dict[str, bytes]:
+    lines, own = _Lines(), (model.name, model.version)
+    for (kind, values), vector in counts.series.items():
+        if kind in _HISTOGRAMS:
+            *buckets, total = vector.tolist()
+            buckets = list(itertools.accumulate(map(int, buckets)))
+            template = _histogram_template(kind, *own, values)
+            lines[_HISTOGRAMS[kind][0]].append(template % (*buckets, buckets[-1], total))
+            if kind == "request":
+                lines.add("opserve_requests_total", *own, buckets[-1], ("status", "200"))
+        elif kind == "failures":
+            lines.add("opserve_requests_total", *own, int(vector[0]), ("status", values[0]))
+        elif kind == "estimate":
+            labels = zip(_OP, values, strict=True)
+            lines.add("opserve_op_estimated_seconds_total", *own, float(vector[0]), *labels)
+    for device, sampled in counts.sampled.items():
+        lines.add("opserve_profile_info", *own, 1, ("device", device), ("timing", sampled.timing))
+    if model is not REFORMAT:
+        _add_tritons(lines, model, counts)
+    return lines.joined()
+
+
+def _add_tritons(lines: _Lines, model: Model, counts: Counts) -> None:
+    own, failures = (model.name, model.version), Counter[str]()
+    values = {
+        "request_success": counts.count("request"),
+        "count": int(counts.sum("rows")),
+        "exec_count": counts.executions(model),
+        **{f"{name}_duration_us": int(1e6 * counts.sum(stage)) for name, stage in _TRITON_STAGES.items()},
+    }
+    for name, value in values.items():
+        lines.add(f"nv_inference_{name}", *own, value)
+    for status, vector in counts.labelled("failures").items():
+        failures[_FAILURE_REASONS.get(status, "OTHER")] += int(vector[0])
+    for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER"):
+        lines.add("nv_inference_request_failure", *own, failures[reason], ("reason", reason))

@@ -1,10 +1,9 @@
-"""The supervisor's totals over all HTTP processes, and Triton's statistics made from them."""
+"""The supervisor's totals over all HTTP processes."""
 
 import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,18 +49,59 @@ class Sampled:
     shared_seconds: float = 0.0
 
 
+@dataclass(eq=False)
+class Counts:
+    """All that has been counted of one version."""
+
+    series: dict[Series, Vector] = field(default_factory=dict)
+    # By device.
+    sampled: dict[str, Sampled] = field(default_factory=dict)
+    # What the last scrape made of `series`, by metric, until one of them changes.
+    text: dict[str, bytes] | None = None
+
+    def add(self, series: Series, vector: Vector) -> None:
+        add(self.series, series, vector)
+        self.text = None
+
+    def labelled(self, kind: str) -> dict[str, Vector]:
+        """The series of a kind that has one label, by its value."""
+        return {labels[0]: vector for (each, labels), vector in self.series.items() if each == kind}
+
+    def sum(self, kind: str, *labels: str) -> float:
+        vector = self.series.get((kind, labels))
+        return 0.0 if vector is None else float(vector[-1])
+
+    def count(self, kind: str, *labels: str) -> int:
+        vector = self.series.get((kind, labels))
+        return 0 if vector is None else int(vector[:-1].sum())
+
+    def executions(self, model: Model) -> int:
+        """A pipeline has no runs of its own, so Triton counts its requests."""
+        if model.pipeline:
+            return self.count("request")
+        return sum(self.count("run", device) for device in self.labelled("run"))
+
+    def share_out_run_time(self) -> None:
+        for device, sampled in self.sampled.items():
+            unshared = self.sum("run", device) - sampled.shared_seconds
+            sampled.shared_seconds += unshared
+            for op_type, share in sampled.shares.items():
+                self.add(("estimate", (device, op_type)), np.array([share * unshared]))
+
+
 class Totals(Ledger):
     """Also the supervisor's own ledger, and the runtime's observer."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.series: dict[Series, Vector] = {}
-        self.sampled: dict[tuple[int, str], Sampled] = {}
+        # By model key.
+        self.counts: defaultdict[int, Counts] = defaultdict(Counts)
         self.busy_seconds: defaultdict[str, float] = defaultdict(float)
         self.handovers: list[Handover] = []
 
     def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None:
-        sampled = self.sampled.setdefault((key, device.name), Sampled(device.timing))
+        counts = self.counts[key]
+        sampled = counts.sampled.setdefault(device.name, Sampled(device.timing))
         calls: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
         for node in (node for run in runs for node in run.nodes):
             op_type = node.op_type[:128]
@@ -72,9 +112,8 @@ class Totals(Ledger):
             )
         seconds = {}
         for op_type, timed in calls.items():
-            lengths, counts = np.array(timed).T
-            vector = histogram(lengths, OP_BUCKETS, counts)
-            add(self.series, (key, "op", (device.name, op_type)), vector)
+            lengths, repeats = np.array(timed).T
+            counts.add(("op", (device.name, op_type)), vector := histogram(lengths, OP_BUCKETS, repeats))
             seconds[op_type] = vector[-1]
         total = sum(seconds.values())
         sampled.at = time.monotonic()
@@ -83,7 +122,7 @@ class Totals(Ledger):
         }
 
     async def collect(self, runtime: Runtime) -> None:
-        """Takes in every process's counts, and drops the series of models that are gone."""
+        """Takes in every process's counts, and drops those of models that are gone."""
 
         async def ask(answer: asyncio.Future[Any]) -> None:
             with contextlib.suppress(PeerLostError):
@@ -93,84 +132,21 @@ class Totals(Ledger):
         if asked := [
             asyncio.create_task(ask(mirror.call("hand_over"))) for mirror in runtime.registry.mirrors
         ]:
-            await asyncio.wait(
-                asked, timeout=_MIRROR_SECONDS
-            )  # A late answer still counts, at the next scrape.
+            # A late answer still counts, at the next scrape.
+            await asyncio.wait(asked, timeout=_MIRROR_SECONDS)
         self.handovers = handovers
-        known = runtime.registry.by_key
-        self.series = {series: vector for series, vector in self.series.items() if series[0] in known}
-        self.sampled = {place: sampled for place, sampled in self.sampled.items() if place[0] in known}
-        for (key, device), sampled in self.sampled.items():
-            unshared = self.sum(key, "run", device) - sampled.shared_seconds
-            sampled.shared_seconds += unshared
-            for op_type, share in sampled.shares.items():
-                add(self.series, (key, "estimate", (device, op_type)), np.array([share * unshared]))
-
-    def sum(self, key: int, kind: str, *labels: str) -> float:
-        vector = self.series.get((key, kind, labels))
-        return 0.0 if vector is None else float(vector[-1])
-
-    def count(self, key: int, kind: str, *labels: str) -> int:
-        vector = self.series.get((key, kind, labels))
-        return 0 if vector is None else int(vector[:-1].sum())
+        for key in self.counts.keys() - runtime.registry.by_key.keys():
+            del self.counts[key]
+        for counts in self.counts.values():
+            if counts.text is None:
+                counts.share_out_run_time()
 
     def pending(self) -> Counter[int]:
         return sum((Counter(each.pending) for each in self.handovers), Counter())
 
-    def statistics(self, models: Iterable[Model]) -> list[dict[str, Any]]:
-        labelled: defaultdict[tuple[int, str], list[tuple[str, Vector]]] = defaultdict(list)
-        for (key, kind, labels), vector in self.series.items():
-            if kind in ("batch", "failures"):
-                labelled[key, kind].append((labels[0], vector))
-        return [
-            self._statistics(each, labelled[each.key, "batch"], labelled[each.key, "failures"])
-            for each in models
-        ]
-
-    def _statistics(
-        self, model: Model, batches: list[tuple[str, Vector]], failures: list[tuple[str, Vector]]
-    ) -> dict[str, Any]:
-        def stage(kind: str) -> dict[str, int]:
-            return _duration(self.count(model.key, kind), self.sum(model.key, kind))
-
-        return {
-            "name": model.name,
-            "version": str(model.version),
-            "last_inference": int(self.sum(model.key, "last_request") * 1000),
-            "inference_count": int(self.sum(model.key, "rows")),
-            "execution_count": self.count(model.key, "request")
-            if model.pipeline
-            else int(sum(each[0] for _, each in batches)),
-            "inference_stats": {
-                "success": stage("request"),
-                "fail": _duration(sum(each[0] for _, each in failures), sum(each[1] for _, each in failures)),
-                "queue": stage("queue"),
-                "compute_input": stage("decode"),
-                "compute_infer": stage("compute"),
-                "compute_output": stage("encode"),
-                "cache_hit": _duration(0, 0),
-                "cache_miss": _duration(0, 0),
-            },
-            "response_stats": {},
-            "batch_stats": [
-                {
-                    "batch_size": int(size),
-                    "compute_input": _duration(count, 0),
-                    "compute_infer": _duration(count, seconds),
-                    "compute_output": _duration(count, 0),
-                }
-                for size, (count, seconds) in sorted(batches, key=lambda batch: int(batch[0]))
-            ],
-            "memory_usage": [],
-        }
-
     def _accept(self, handover: Handover) -> Handover:
-        for series, vector in handover.delta:
-            add(self.series, series, np.array(vector))
-            if series[1] == "run":
-                self.busy_seconds[series[2][0]] += vector[-1]
+        for key, (kind, labels), vector in handover.delta:
+            self.counts[key].add((kind, labels), np.array(vector))
+            if kind == "run":
+                self.busy_seconds[labels[0]] += vector[-1]
         return handover
-
-
-def _duration(count: float, seconds: float) -> dict[str, int]:
-    return {"count": int(count), "ns": int(seconds * 1e9)}

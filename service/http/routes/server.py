@@ -8,6 +8,7 @@ from service.access import Need
 from service.http.bodies import front_of, json_response
 from service.http.routes.common import Routes, runtime_of, target_of
 from service.metrics.exposition import Scrape
+from service.metrics.statistics import statistics
 from service.metrics.totals import Totals
 from service.protocol import descriptions
 
@@ -100,9 +101,9 @@ async def metrics(request: Request) -> Response:
 
 @route("GET", "M/stats", Need.API)
 @route("GET", "/v2/models/stats", Need.API)
-async def statistics(request: Request) -> Response:
+async def model_statistics(request: Request) -> Response:
     totals = await _totals(request)
     name, number = target_of(request) if request.path_params else (None, None)
     return json_response(
-        {"model_stats": totals.statistics(descriptions.served(runtime_of(request), name, number))}
+        {"model_stats": statistics(totals, descriptions.served(runtime_of(request), name, number))}
     )
