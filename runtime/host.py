@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def cores() -> list[int]:
@@ -38,6 +39,13 @@ def settle_collector() -> None:
     """Called once start-up is over. Requests make few cycles, so looking for them often only costs time."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def keep_freed_memory() -> None:
+    """For a short-lived process: reusing freed pages costs far less than faulting new ones in."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_MAX, 0)
+        tune(_M_TRIM_THRESHOLD, -1)
 
 
 def release_freed_memory() -> None:

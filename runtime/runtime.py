@@ -25,6 +25,7 @@ from runtime.models.loading import LOAD_SECONDS, Loader, Version
 from runtime.models.model import REFORMAT, Model
 from runtime.models.publishing import Publisher
 from runtime.models.registry import Registry
+from runtime.models.syncing import StoreSync
 from runtime.pool.pool import Pool, PoolSettings
 from runtime.pool.workers import DeviceWorkers
 from runtime.profiling.profiler import Profiler
@@ -81,6 +82,8 @@ class Runtime:
         self.settings = settings
         self.devices: list[DeviceWorkers] = []
         self.has_started = asyncio.Event()
+        # A folder's config names a pipeline's steps; a stored one would have to be unpacked to tell.
+        self._steps_of_unloaded: dict[str, list[str]] = {}
         self._observer = observer or _Deaf()
         self._background = Background()
         self._cleanup = contextlib.AsyncExitStack()
@@ -120,11 +123,20 @@ class Runtime:
         self.pool = Pool(pool_settings, self._observer.ran)
         self._cleanup.callback(self.pool.close)
         self.executor = Executor(self.pool, self._observer.stepped)
-        loader = Loader(sandbox, self.devices, self.executor.catalog, settings.run_timeout_seconds)
+        loader = Loader(
+            sandbox,
+            self.devices,
+            self.executor.catalog,
+            settings.run_timeout_seconds,
+            settings.max_model_bytes,
+        )
         self.registry = registry = Registry(self.executor, loader)
         registry.by_key[REFORMAT.key] = Version(REFORMAT, work.root, Bundle(work.root, None, ""))
-        self.library = library = Library(store, registry, loader, sandbox, work, settings.max_model_bytes)
-        self.publisher = Publisher(library, registry, loader, self.pool, sandbox, slow_sandbox, work)
+        self.store_sync = store_sync = StoreSync(store, registry, loader, work)
+        self.library = library = Library(store, registry, loader, store_sync)
+        self.publisher = Publisher(
+            library, store_sync, registry, loader, self.pool, sandbox, slow_sandbox, work
+        )
         self.profiler = Profiler(
             registry, loader, self.pool, sandbox, blocking_sandbox, settings.run_timeout_seconds
         )
@@ -132,8 +144,8 @@ class Runtime:
         if settings.demo:
             paths.append(work.new_folder() / "demo.onnx")
             await sandbox.call("runtime.models.demo:write", paths[-1], seconds=LOAD_SECONDS)
-        self.folders = Folders(paths, registry, loader, library, sandbox, work)
-        for part in (registry, library, self.folders, self._background):
+        self.folders = Folders(paths, registry, loader, library, store_sync, sandbox, work)
+        for part in (registry, store_sync, self.folders, self._background):
             defer(part.stop)
         self.folders.claim()
         await store.check_format()
@@ -146,7 +158,7 @@ class Runtime:
         if not self.has_started.is_set():
             return (
                 "the start-up models are still loading"
-                if self.library.is_up
+                if self.store_sync.is_up
                 else "the store cannot be reached"
             )
         if all(each.main.is_failing for each in self.devices):
@@ -161,7 +173,7 @@ class Runtime:
         if not self.executor.catalog.get((name, number)):
             deadline = time.monotonic() + _WAIT_FOR_LOAD_SECONDS
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.library.look_up(name), _WAIT_FOR_LOAD_SECONDS)
+                await asyncio.wait_for(self.store_sync.look_up(name), _WAIT_FOR_LOAD_SECONDS)
             while not self.executor.catalog.get((name, number)) and time.monotonic() < deadline:
                 if not any(entry.is_loading for entry in self.registry.versions(name).values()):
                     break
@@ -177,9 +189,12 @@ class Runtime:
         return {each.name: each.array().copy() for each in answer.outputs}
 
     async def load(self, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
-        """Triton's load route."""
+        """Triton's load route. A pipeline brings back those of its steps that were unloaded."""
+        for step in self._steps_of_unloaded.pop(name, ()):
+            if step in self.registry.held_back:
+                await self.load(step, None, {})
         if name not in self.folders and config_json is None and not files:
-            await self.library.reload(name)
+            await self.store_sync.reload(name)
             if self.registry.origin(name) == "store":
                 self.registry.loaded(name)
                 return
@@ -190,12 +205,15 @@ class Runtime:
         async with self.registry.lock(name):
             entries = self.registry.versions(name).values()
             pipelines = [entry.loaded.base.pipeline for entry in entries if entry.loaded]
+            steps = [step.model for each in pipelines if each for step in each.steps]
+            if steps and self.registry.origin(name) == "store":
+                self._steps_of_unloaded[name] = steps
             if entries:
                 self.registry.held_back.add(name)
             for entry in entries:
                 await self.registry.unload(entry, forget=False)
-        for step in [step for each in pipelines if each and with_dependents for step in each.steps]:
-            await self.unload(step.model, with_dependents)
+        for step in steps if with_dependents else ():
+            await self.unload(step, with_dependents)
 
     def profiled(self, device: str, key: int, runs: list[RunTrace]) -> None:
         if version := self.registry.by_key.get(key):
@@ -246,12 +264,12 @@ class Runtime:
         return [error for error in results if error]
 
     async def _load_and_watch(self, store: Store) -> None:
-        await self.library.list_store()
+        await self.store_sync.list_store()
         while True:
             # Pipelines that failed for want of a step get another try, for as long as anything new loads.
             generation = self.registry.generation
             has_listed, _ = await asyncio.gather(
-                self.library.sync(wait=True), self.folders.poll(at_start=True)
+                self.store_sync.sync(wait=True), self.folders.poll(at_start=True)
             )
             if not has_listed:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -260,7 +278,12 @@ class Runtime:
             ):
                 break
         self.has_started.set()
-        for chore in (self.library.sync, self.folders.poll, self.executor.sequences.expire, self.pool.trim):
+        for chore in (
+            self.store_sync.sync,
+            self.folders.poll,
+            self.executor.sequences.expire,
+            self.pool.trim,
+        ):
             self._background.every(_POLL_SECONDS, chore)
         while True:
             with contextlib.suppress(errors.OpserveError):

@@ -14,6 +14,7 @@ from runtime.errors import InvalidError
 
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]
+Buffer = bytes | bytearray | memoryview
 
 MAX_RANK = 32
 
@@ -156,6 +157,10 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return len(shape) == len(self.shape) and all(
             wanted in (-1, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
+
+
+def is_fixed(shape: Shape | None) -> bool:
+    return shape is not None and -1 not in shape
 
 
 def shapes_agree(one: Shape | None, other: Shape | None) -> bool:

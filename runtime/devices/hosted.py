@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +12,6 @@ from runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, Mod
 from runtime.devices.engine import Engine
 from runtime.devices.messages import Hosting, Job, Result
 from runtime.errors import TooLargeError
-from runtime.graphs import layouts
-from runtime.profiling.trace import NodeTime, RunTrace
 from runtime.tensors import Array, StoredTensor, Tensor, form_of
 
 MAX_REPLY_BYTES = 2 << 30
@@ -23,7 +20,6 @@ MAX_REPLY_BYTES = 2 << 30
 Execution = Callable[[Any], list[list[Tensor]]]
 
 _KNOWN_FORMS = 1024
-_REFORMAT_SAMPLES = 16
 
 
 @dataclass(slots=True)
@@ -182,40 +178,6 @@ class Hosted:
         form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input)
         self._forms[signature] = form
         return form
-
-
-class HostedReformat(Hosted):
-    """Layout conversions: numpy in place of an engine, timed step by step."""
-
-    def __init__(self, hosting: Hosting) -> None:
-        super().__init__(hosting)
-        self.traces: list[RunTrace] = []
-
-    @property
-    def is_ready(self) -> bool:
-        return True
-
-    def prepare(self, batch: Batch[Job]) -> Execution:
-        job = batch.pieces[0].job
-        (tensor,), conversion = job.inputs, job.conversion
-        assert conversion is not None
-
-        def execute(_: Any) -> list[list[Tensor]]:
-            trace = RunTrace(int(time.monotonic() * 1e6), 0, 1, [])
-
-            def record(op_type: str, seconds: float) -> None:
-                start, micros = trace.start_us + trace.duration_us, math.ceil(seconds * 1e6)
-                trace.nodes.append(
-                    NodeTime(op_type, op_type, "numpy", start, micros, micros, 0, (tensor.shape,))
-                )
-                trace.duration_us += micros
-
-            converted = layouts.convert(tensor.array(), conversion, record)
-            if len(self.traces) < _REFORMAT_SAMPLES:
-                self.traces.append(trace)
-            return [[Tensor.of(tensor.name, converted)]]
-
-        return execute
 
 
 def _digest(inputs: list[Tensor], places: tuple[int, ...]) -> bytes:

@@ -16,8 +16,9 @@ from runtime.batching.merging import UnsplittableError
 from runtime.batching.rows import RowPlan
 from runtime.batching.scheduler import Batch, Scheduler, Work
 from runtime.devices.connection import Connection
-from runtime.devices.hosted import Hosted, HostedReformat
+from runtime.devices.hosted import Hosted
 from runtime.devices.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
+from runtime.devices.reformat import HostedReformat
 from runtime.devices.residency import Residency
 from runtime.devices.runner import Outcome, Runner
 from runtime.devices.session import DeviceFaultError

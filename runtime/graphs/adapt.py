@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, TensorProto, TensorShapeProto, ValueInfoProto, helper
+from onnx import GraphProto, TensorProto, TensorShapeProto, ValueInfoProto
 
 from runtime.errors import InvalidError
 from runtime.graphs.axes import Axis, Layout, block_size, outer_axes, parse_pair
@@ -13,7 +13,7 @@ from runtime.graphs.files import ModelWriter, read_model
 from runtime.graphs.options import Adaptation, InputSteps
 from runtime.graphs.shapes import datatype_name, declared, onnx_type
 from runtime.graphs.steps import Count, derive, shape_in, stored_sizes
-from runtime.graphs.walk import rename, tensor_names
+from runtime.graphs.walk import rename, tensor_names, unzip_map
 from runtime.tensors import DTYPES, FLOATS, Array
 
 # Earlier opsets broadcast by other rules.
@@ -167,10 +167,7 @@ def _add_top_k(builder: Builder, graph: GraphProto, value: ValueInfoProto, k: in
     name, indices = value.name, f"{value.name}_indices"
     writer = next((node for node in graph.node if name in node.output), None)
     if writer is not None and writer.op_type == "ZipMap":
-        # Clients see its scores as one tensor, which is what the node reads.
-        classes = sum(len(each.ints) + len(each.strings) for each in writer.attribute)
-        writer.CopyFrom(helper.make_node("Identity", writer.input, writer.output, writer.name))
-        value.CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, classes]))
+        unzip_map(writer, value)
     data_type, shape = declared(value)
     datatype = datatype_name(data_type)
     if writer is None or datatype not in _NUMERIC or datatype == "BOOL" or shape == ():

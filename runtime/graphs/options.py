@@ -7,6 +7,7 @@ import msgspec
 
 from runtime.errors import InvalidError
 
+DEFAULT_TOLERANCE = 0.02
 # One number for all channels, or one for each.
 PerChannel = float | Annotated[list[float], msgspec.Meta(min_length=1)]
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 _NARROW_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4}
 _PLAIN_CONSTANTS = {
@@ -78,6 +78,15 @@ def rename(graph: GraphProto, old: str, new: str) -> None:
                 rename(inner, old, new)
                 for value in inner.output:
                     value.name = new if value.name == old else value.name
+
+
+def unzip_map(node: NodeProto, output: ValueInfoProto) -> list[str]:
+    """Makes a ZipMap pass on the scores that it reads, as clients see them. Returns the class names."""
+    labels = [each for attribute in node.attribute for each in (*attribute.strings, *attribute.ints)]
+    node.op_type, node.domain = "Identity", ""
+    del node.attribute[:]
+    output.type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, [None, len(labels)]))
+    return [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in labels]
 
 
 def all_weights(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:

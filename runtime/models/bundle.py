@@ -61,6 +61,13 @@ class Bundle(msgspec.Struct, frozen=True):
     manifest: Manifest = Manifest()
 
 
+def places_of(model: Path, location: str) -> list[Path]:
+    """Where external data may be: a hub's cache links each file into place, a user's link the model alone."""
+    return [
+        inside(each, location, "the external data file") for each in (model.parent, model.resolve().parent)
+    ]
+
+
 def inside(folder: Path, relative: str, what: str) -> Path:
     """Where a name from a user's file leads, provided that it stays within `folder`."""
     path = PurePosixPath(relative.replace("\\", "/"))

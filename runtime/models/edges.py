@@ -7,6 +7,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from runtime.errors import InvalidError
 from runtime.graphs import walk
+from runtime.graphs.builder import opset_of
 from runtime.tensors import Shape, TensorSpec
 
 _DATATYPES = {
@@ -29,25 +30,16 @@ def unzip_maps(model: ModelProto) -> dict[str, list[str]]:
     """Makes each ZipMap output the tensor that it was made from. Returns the class names by output."""
     outputs = {output.name: output for output in model.graph.output}
     read = {name for node in model.graph.node for name in walk.reads(node)}
-    classes = {}
-    for node in model.graph.node:
-        if (
-            node.op_type != "ZipMap"
-            or not node.output
-            or node.output[0] in read
-            or node.output[0] not in outputs
-        ):
-            continue
-        labels = [each for attribute in node.attribute for each in (*attribute.strings, *attribute.ints)]
-        name = node.output[0]
-        classes[name] = [
-            each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in labels
-        ]
-        node.op_type, node.domain = "Identity", ""
-        del node.attribute[:]
-        outputs[name].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, len(labels)]))
-    if classes and all(each.domain not in ("", "ai.onnx") for each in model.opset_import):
-        model.opset_import.add(domain="", version=13)
+    classes = {
+        name: walk.unzip_map(node, outputs[name])
+        for node in model.graph.node
+        if node.op_type == "ZipMap"
+        and node.output
+        and (name := node.output[0]) in outputs
+        and name not in read
+    }
+    if classes:
+        opset_of(model)  # Identity needs the standard ops, which this adds if they are missing.
     _forget_types(model, set(classes))
     return classes
 

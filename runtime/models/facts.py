@@ -7,6 +7,8 @@ import msgspec
 from runtime.batching.rows import RowPlan
 from runtime.tensors import StoredTensor, TensorSpec
 
+SERVED_SUFFIX = ".served"
+
 
 class Trial(msgspec.Struct, frozen=True):
     """The result of running a model on an example or on generated inputs."""
@@ -29,6 +31,3 @@ class Facts(msgspec.Struct, frozen=True):
     rows: RowPlan
     trial: Trial
     seconds: dict[str, float]
-
-
-SERVED_SUFFIX = ".served"

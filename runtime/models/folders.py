@@ -18,6 +18,7 @@ from runtime.models.library import Library
 from runtime.models.loading import LOAD_SECONDS, Loader, Version
 from runtime.models.model import REFORMAT
 from runtime.models.registry import Entry, Registry
+from runtime.models.syncing import StoreSync
 from runtime.triton import repository
 from runtime.triton.repository import Contents, Stamp
 from runtime.triton.source import Source, receive
@@ -35,11 +36,12 @@ class Folders:
         registry: Registry,
         loader: Loader,
         library: Library,
+        store_sync: StoreSync,
         sandbox: Sandbox,
         work: scratch.Scratch,
     ) -> None:
         self._paths, self._registry, self._loader = paths, registry, loader
-        self._library, self._sandbox, self._scratch = library, sandbox, work
+        self._library, self._store_sync, self._sandbox, self._scratch = library, store_sync, sandbox, work
         self._sources: dict[str, Source] = {}
         self._passed_over: set[str] = set()
         self._background = Background()
@@ -64,6 +66,8 @@ class Folders:
 
     async def poll(self, at_start: bool = False) -> None:
         """Reloads what has changed and then stood still since the last poll."""
+        if not (self._paths or self._sources):
+            return
         self._discover(found := await asyncio.to_thread(self._find))
         sources = dict(self._sources)
         stamps = await asyncio.to_thread(lambda: [source.stamp() for source in sources.values()])
@@ -204,7 +208,7 @@ class Folders:
                 if step in self._sources:
                     await self._load(step, None, {}, found, seen)
                 else:
-                    await self._library.reload(step)
+                    await self._store_sync.reload(step)
 
     async def _reload(
         self, name: str, source: Source, stamp: Stamp, all_or_none: bool = False
@@ -259,7 +263,7 @@ class Folders:
             if file and entry.loaded and entry.loaded.bundle.digest == bundle.digest:
                 await scratch.remove(folder)
                 return None
-            settings = await self._library.path_settings(entry.name, entry.number, bundle.digest)
+            settings = await self._store_sync.path_settings(entry.name, entry.number, bundle.digest)
             version = await self._loader.prepare(entry.name, entry.number, folder, bundle, settings)
             # The successor of a model in service is opened and warmed first, even if another must make way.
             is_newest = entry.number == max(contents.versions)

@@ -1,5 +1,6 @@
-"""Says what a file is when it is not the model that it was meant to be."""
+"""What a file's bytes tell before it is parsed; above all, what it is when it is not a model."""
 
+import mmap
 from pathlib import Path
 
 from runtime.errors import InvalidError
@@ -7,6 +8,8 @@ from runtime.errors import InvalidError
 _EXPORT = "export it to ONNX first"
 PYTORCH = "a PyTorch checkpoint, not an ONNX model; export it with torch.onnx.export"
 
+# The key that every reference to external data holds, as protobuf writes it.
+_LOCATION_KEY = b"\x0a\x08location"
 # By offset and leading bytes.
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model itself; fetch it with 'git lfs pull'"),
@@ -34,6 +37,15 @@ _SIGNATURES = (
     (0, b"<", "an HTML or XML page, not a model; was the download link a web page?"),
     (0, b"{", "JSON, not a model; send the file's bytes as the body, as 'curl -T FILE' does"),
 )
+
+
+def may_have_external_data(model: Path) -> bool:
+    """Spares most models a parse, which would hold all their weights in memory."""
+    with model.open("rb") as file:
+        if not model.stat().st_size:
+            return False
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(_LOCATION_KEY) >= 0
 
 
 def not_a_model(path: Path) -> InvalidError:

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 from onnx import ModelProto
 
+from runtime import host
 from runtime.batching import merging
 from runtime.batching.confirmation import TRIAL_ROWS, Sampler, confirm
 from runtime.batching.proof import prove
@@ -32,6 +33,7 @@ _PROFILE_WARM_UPS = 3
 
 
 def inspect(model: Path, device: Device, try_out: bool) -> Facts:
+    host.keep_freed_memory()
     began = time.monotonic()
     compiled = is_ort_format(model)
     proto = ModelProto() if compiled else intake.parse(model)
@@ -46,9 +48,9 @@ def inspect(model: Path, device: Device, try_out: bool) -> Facts:
     if classes or widened:
         model = model.with_name(model.name + SERVED_SUFFIX)
         model.write_bytes(proto.SerializeToString())
-    session = Session(model, device, bfloat16_outputs=widened)
     bounds = edges.index_bounds(proto)
     del proto
+    session = Session(model, device, bfloat16_outputs=widened)
     inputs, outputs = _signature(session, scalars, classes, widened)
     if compiled and all(spec.shape and spec.shape[0] == -1 for spec in (*inputs, *outputs)):
         plan = RowPlan(False, unproven, {spec.name: 0 for spec in inputs}, {spec.name: 0 for spec in outputs})

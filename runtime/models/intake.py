@@ -12,7 +12,16 @@ from runtime.errors import InvalidError
 from runtime.graphs.files import is_external, is_ort_format, read_model
 from runtime.graphs.walk import all_tensors, tensor_bytes
 from runtime.models import archives, formats
-from runtime.models.bundle import CONFIG, MANIFEST, MANIFEST_FORMAT, Bundle, Manifest, Settings, inside
+from runtime.models.bundle import (
+    CONFIG,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    Bundle,
+    Manifest,
+    Settings,
+    inside,
+    places_of,
+)
 from runtime.models.model import Batching
 from runtime.tensors import from_binary
 
@@ -47,12 +56,9 @@ def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[
         if model:
             copy = folder / "model" / _usual_name(model)
             _copy(model, copy)
-            for location in external_sizes(parse(copy)) if copy.suffix == ".onnx" else ():
-                # A hub's cache links each file into place; a user's own link may lead to the model alone.
-                places = [
-                    inside(each, location, "the external data file")
-                    for each in (model.parent, model.resolve().parent)
-                ]
+            is_split = copy.suffix == ".onnx" and formats.may_have_external_data(copy)
+            for location in external_sizes(parse(copy)) if is_split else ():
+                places = places_of(model, location)
                 sought += places
                 if source := next((place for place in places if place.is_file()), None):
                     sources[f"model/{location}"] = source

@@ -86,16 +86,31 @@ def as_the_model_takes(model: Model, request: Sequence[Tensor]) -> list[Tensor]:
 
 class Loader:
     def __init__(
-        self, sandbox: Sandbox, devices: Sequence[DeviceWorkers], catalog: Catalog, run_timeout_seconds: float
+        self,
+        sandbox: Sandbox,
+        devices: Sequence[DeviceWorkers],
+        catalog: Catalog,
+        run_timeout_seconds: float,
+        max_bytes: int,
     ) -> None:
         self._sandbox = sandbox
         self._devices = devices
         self._catalog = catalog
         self._run_timeout_seconds = run_timeout_seconds
+        self._max_bytes = max_bytes
         self._keys = itertools.count(1)
 
     def devices_of(self, model: Model) -> list[DeviceWorkers]:
         return [each for each in self._devices if not model.devices or each.device.name in model.devices]
+
+    async def unpack(self, file: Path, folder: Path) -> Bundle:
+        try:
+            answer = await self._sandbox.call(
+                "runtime.models.intake:unpack", file, folder / "files", self._max_bytes, seconds=LOAD_SECONDS
+            )
+        except errors.CrashError as error:
+            raise errors.InvalidError(f"the file cannot be read: {error}") from None
+        return restore(answer, Bundle)
 
     async def prepare(
         self, name: str, number: int, folder: Path, bundle: Bundle, settings: Settings

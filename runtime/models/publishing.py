@@ -19,6 +19,7 @@ from runtime.models.library import Library
 from runtime.models.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
 from runtime.models.model import Pipeline
 from runtime.models.registry import Registry
+from runtime.models.syncing import StoreSync
 from runtime.pool.pool import Pool
 from runtime.tensors import Tensor
 from runtime.triton import config as triton
@@ -30,6 +31,7 @@ class Publisher:
     def __init__(
         self,
         library: Library,
+        store_sync: StoreSync,
         registry: Registry,
         loader: Loader,
         pool: Pool,
@@ -38,6 +40,7 @@ class Publisher:
         work: scratch.Scratch,
     ) -> None:
         self._library, self._registry, self._loader, self._pool = library, registry, loader, pool
+        self._store_sync = store_sync
         self._sandbox, self._slow_sandbox, self._scratch = sandbox, slow_sandbox, work
 
     async def upload(
@@ -50,7 +53,7 @@ class Publisher:
         self._library.check_writable(name)
         for step in pipeline.steps[:MAX_STEPS]:
             if step.model not in self._registry.entries:
-                await self._library.look_up(step.model)
+                await self._store_sync.look_up(step.model)
             try:
                 model = self._registry.loaded(step.model, step.version).model
             except errors.NotFoundError as error:
@@ -124,7 +127,7 @@ class Publisher:
         self._library.check_writable(name)
         folder = self._scratch.new_folder()
         try:
-            bundle = await self._library.unpack(file, folder)
+            bundle = await self._loader.unpack(file, folder)
             if bundle.manifest.members:
                 file = await self._install_members(bundle, folder, depth)
                 try:
@@ -169,7 +172,7 @@ class Publisher:
     async def _member(self, name: str, file: Path, depth: int) -> Version:
         """A model that is already here with the same content, from a PATH too, is used as it is."""
         async with self._scratch.temporary() as folder:
-            same = self._with_digest(name, (await self._library.unpack(file, folder)).digest)
+            same = self._with_digest(name, (await self._loader.unpack(file, folder)).digest)
         return same or await self._upload(name, None, file, None, depth)
 
     async def _derive(

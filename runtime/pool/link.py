@@ -222,12 +222,8 @@ class Link(asyncio.Protocol):
             submission.jobs = [
                 msgspec.structs.replace(job, inputs=inputs) for job, inputs in zip(jobs, shared, strict=True)
             ]
-        try:
-            message = frame(submission)
-        except (OverflowError, TypeError, ValueError, RecursionError):
-            message = self._framed_one_by_one(submission)
         if not self._transport.is_closing():
-            self._transport.write(message)
+            self._transport.write(frame(submission))
             self._stay_awake()
 
     def _stay_awake(self) -> None:
@@ -242,16 +238,3 @@ class Link(asyncio.Protocol):
         else:
             os.sched_yield()
             self._loop.call_soon(self._poll)
-
-    def _framed_one_by_one(self, submission: Submission) -> bytearray:
-        """A job that cannot be encoded must not take the others with it."""
-        message = bytearray()
-        for job in submission.jobs:
-            try:
-                message += frame(Submission([job], []))
-            except (OverflowError, TypeError, ValueError, RecursionError) as error:
-                if ticket := self._take(job.id):
-                    self._loop.call_soon(
-                        ticket.fail, errors.InvalidError(f"the request cannot be sent to a worker: {error}")
-                    )
-        return message + frame(Submission([], submission.cancelled))

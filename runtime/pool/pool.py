@@ -16,11 +16,14 @@ from runtime.graphs.layouts import Conversion
 from runtime.models.model import Model
 from runtime.pool.link import Link, Ticket
 from runtime.pool.quarantine import Quarantine
-from runtime.request import Answer, Cancellable, Done, Options
+from runtime.pool.spread import Spread
+from runtime.request import Cancellable, Done, Options
 from runtime.tensors import Tensor
 
 # How often a job is resent after crashes in which no job of this process was running.
 _MAX_LOSSES = 8
+# What msgpack can carry in one value.
+_MAX_JOB_BYTES = (4 << 30) - 1
 
 
 class Endpoint(msgspec.Struct, frozen=True):
@@ -133,6 +136,10 @@ class Pool:
         size_bytes = 0
         for each in job.inputs:
             size_bytes += len(each.data)
+        if size_bytes > _MAX_JOB_BYTES:
+            raise errors.TooLargeError(
+                f"the inputs take {size_bytes} bytes; a request may hold {_MAX_JOB_BYTES}"
+            )
         ticket = Ticket(job, rows, size_bytes, done, time.monotonic(), devices)
         if self._quarantine.until and self._quarantine.holds(job.key):
             if verdict := self._quarantine.verdict(job):
@@ -183,7 +190,7 @@ class Pool:
         share = limit * math.ceil(math.ceil(rows / limit) / len(devices))
         starts = range(0, rows, share)
         arrays = {each.name: each.array() for each in job.inputs}
-        spread = _Spread(model, len(starts), done)
+        spread = Spread(model, len(starts), done)
         try:
             for index, start in enumerate(starts):
                 count = min(share, rows - start)
@@ -239,31 +246,3 @@ class Pool:
     def _resend(self, ticket: Ticket) -> None:
         ticket.job.alone |= self._quarantine.holds(ticket.job.key)
         self._choose(ticket).send(ticket)
-
-
-class _Spread:
-    """The parts of one request on several devices."""
-
-    def __init__(self, model: Model, parts: int, done: Done) -> None:
-        self.tickets: list[Ticket] = []
-        self._model, self._parts, self._done = model, parts, done
-        self._answers: dict[int, Answer] = {}
-
-    def cancel(self) -> None:
-        for ticket in self.tickets:
-            ticket.cancel()
-        self.tickets.clear()
-
-    def receiver(self, index: int) -> Done:
-        def receive(answer: Answer | errors.OpserveError) -> None:
-            if not isinstance(answer, Answer):
-                self.cancel()
-                return self._done(answer)
-            self._answers[index] = answer
-            if len(self._answers) == self._parts:
-                self.tickets.clear()
-                parts = [self._answers[each] for each in range(self._parts)]
-                outputs = merging.join_rows(self._model.rows, [part.outputs for part in parts])
-                self._done(Answer(outputs, answer.queue_seconds, answer.run_seconds))
-
-        return receive

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from runtime.profiling.report import Report
+from runtime.profiling.report import Report, duration_text
 
 # Up to this many tasks, none is folded.
 MAX_UNFOLDED = 64
@@ -135,9 +135,3 @@ def _task_box(group: list[Report], hottest: float) -> Box:
 
 def _shape_text(shape: list[int] | None) -> str:
     return "of any shape" if shape is None else f"[{', '.join('?' if n < 0 else str(n) for n in shape)}]"
-
-
-def duration_text(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"

@@ -8,22 +8,29 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from runtime.devices.device import Device
 from runtime.devices.session import Session
 from runtime.errors import InvalidError
 from runtime.graphs.files import is_ort_format, read_model
-from runtime.graphs.shapes import Known, datatype_name, infer
+from runtime.graphs.shapes import Known, infer
 from runtime.graphs.walk import element_bytes, weight_bytes
-from runtime.profiling.tasks import Task, TaskList, is_fixed, recorded_indices
+from runtime.profiling.report import describe_end
+from runtime.profiling.tasks import Task, TaskList, recorded_indices
 from runtime.profiling.trace import NodeTime, parse_trace
-from runtime.tensors import Array, Tensor
+from runtime.tensors import Array, Tensor, TensorSpec
 
 Feeds = dict[str, Array]
 
 
-def build_plan(model: Path, device: Device, example: list[Tensor] | None) -> dict[str, Any]:
+def build_plan(
+    model: Path,
+    device: Device,
+    taken: list[TensorSpec],
+    given: list[TensorSpec],
+    example: list[Tensor] | None,
+) -> dict[str, Any]:
     """The model's inputs, outputs, tasks (see `Task`) and sizes.
 
     One run, on `example`, confirms the tasks' names and providers and gives
@@ -37,8 +44,9 @@ def build_plan(model: Path, device: Device, example: list[Tensor] | None) -> dic
     known = (infer(optimized) if optimized else {}) | {
         name: each for name, each in infer(original).items() if each.shape is not None
     }
-    inputs = [_describe(value, known) for value in session.engine.get_inputs()]
-    outputs = [_describe(value, known) for value in session.engine.get_outputs()]
+    without_default = {value.name for value in session.engine.get_inputs()}
+    inputs = [describe_end(spec) for spec in taken if spec.name in without_default]
+    outputs = list(map(describe_end, given))
     feeds, executed = _probe(session, example)
 
     writers: ChainMap[str, list[int]] = ChainMap()
@@ -73,20 +81,6 @@ def _open(model: Path, device: Device) -> tuple[Session, ModelProto | None]:
             return Session(model, device, profile=True, optimized_path=saved), read_model(saved)
         except InvalidError:
             return Session(model, device, profile=True), None
-
-
-def _describe(value: Any, known: dict[str, Known]) -> dict[str, Any]:
-    element = value.type.removeprefix("tensor(").removesuffix(")").upper()
-    is_tensor = element in TensorProto.DataType.keys()  # noqa: SIM118  (not a dict)
-    shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
-    # The engine reports a scalar and an unknown rank alike.
-    ranked = bool(shape) or (value.name in known and known[value.name].shape == ())
-    return {
-        "name": value.name,
-        "datatype": datatype_name(TensorProto.DataType.Value(element)) if is_tensor else value.type,
-        "shape": list(shape) if ranked else None,
-        "shape_known": ranked and is_fixed(shape),
-    }
 
 
 def _probe(session: Session, example: list[Tensor] | None) -> tuple[Feeds, list[NodeTime]]:

@@ -6,17 +6,16 @@ import msgspec
 
 from runtime import errors
 from runtime.devices.device import Device
-from runtime.graphs import pipelines
 from runtime.ipc.frames import restore
 from runtime.ipc.sandbox import Sandbox
 from runtime.models.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
-from runtime.models.model import Model, Pipeline
 from runtime.models.registry import Registry
 from runtime.pool.pool import Pool
 from runtime.profiling import report
+from runtime.profiling.pipelines import chained_runs, joined_plan
 from runtime.profiling.report import Report
 from runtime.profiling.trace import RunTrace
-from runtime.tensors import Tensor, TensorSpec
+from runtime.tensors import Tensor
 
 _MEASURE_SECONDS = 20.0
 
@@ -50,7 +49,11 @@ class Profiler:
                 (step.model, self.sampled(self._registry.loaded(step.model, step.version), None))
                 for step in pipeline.steps
             ]
-            return Profile(_chained(steps), steps[0][1].device, steps[0][1].timing)
+            return Profile(
+                chained_runs([(model, each.runs) for model, each in steps]),
+                steps[0][1].device,
+                steps[0][1].timing,
+            )
         devices = (
             [self._device(version, device_name)]
             if device_name
@@ -112,7 +115,7 @@ class Profiler:
             plans = [
                 await self.plan(self._registry.loaded(step.model, step.version)) for step in pipeline.steps
             ]
-            return _joined(version.base, pipeline, plans)
+            return joined_plan(version.base, pipeline, plans)
         if version.bundle.model is None:
             raise errors.InvalidError(f"{version.base.title} has no graph")
         device = self._device(version, device_name)
@@ -121,6 +124,8 @@ class Profiler:
                 "runtime.profiling.plan:build_plan",
                 version.bundle.model,
                 device,
+                version.base.inputs,
+                version.base.outputs,
                 version.warm_up,
                 seconds=LOAD_SECONDS,
             )
@@ -136,60 +141,3 @@ class Profiler:
             for each in self._loader.devices_of(version.base)
             if wanted in (None, "", each.device.name)
         )
-
-
-def _chained(steps: Sequence[tuple[str, Profile]]) -> list[RunTrace]:
-    """Runs of a pipeline, put together from runs of its steps. Each node's name begins with its model's."""
-    runs = []
-    for parts in zip(*(profile.runs for _, profile in steps if profile.runs), strict=False):
-        run = RunTrace(0, 0, parts[0].rows, [])
-        for model, part in zip((model for model, profile in steps if profile.runs), parts, strict=True):
-            shift_us = run.duration_us - part.start_us
-            run.nodes += [
-                msgspec.structs.replace(node, name=f"{model}/{node.name}", start_us=node.start_us + shift_us)
-                for node in part.nodes
-            ]
-            run.duration_us += part.duration_us
-        runs.append(run)
-    return runs
-
-
-def _joined(model: Model, pipeline: Pipeline, plans: Sequence[Report]) -> Report:
-    """A pipeline's plan: the tasks of its steps, named as in `_chained` and linked through its tensors."""
-    tasks: list[Report] = []
-    writers: dict[str, list[int]] = {}
-    for index in pipelines.order(pipeline):
-        step, plan, first = pipeline.steps[index], plans[index], len(tasks)
-        for task in plan["tasks"]:
-            inputs = [step.inputs.get(name, f"{step.model}/{name}") for name in task["inputs"]]
-            after = {first + each for each in task["after"]}.union(
-                *(writers.get(name, ()) for name in inputs)
-            )
-            parent = None if task["parent"] is None else first + task["parent"]
-            name = f"{step.model}/{task['name']}"
-            tasks.append(
-                task
-                | {
-                    "id": first + task["id"],
-                    "name": name,
-                    "inputs": inputs,
-                    "after": sorted(after),
-                    "parent": parent,
-                }
-            )
-        for output in plan["outputs"]:
-            if output["name"] in step.outputs:
-                writers[step.outputs[output["name"]]] = [first + each for each in output["after"]]
-
-    def described(spec: TensorSpec) -> Report:
-        is_known = spec.shape is not None and -1 not in spec.shape
-        return {"name": spec.name, "datatype": spec.datatype, "shape": spec.shape, "shape_known": is_known}
-
-    return {
-        "device": ",".join(dict.fromkeys(plan["device"] for plan in plans)),
-        "inputs": [described(spec) for spec in model.inputs],
-        "outputs": [described(spec) | {"after": writers.get(spec.name, [])} for spec in model.outputs],
-        "steps": pipeline.steps,
-        "tasks": tasks,
-        **{size: sum(plan[size] for plan in plans) for size in ("weight_bytes", "activation_bytes")},
-    }

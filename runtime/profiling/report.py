@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from runtime.profiling.trace import NodeTime, RunTrace
+from runtime.tensors import TensorSpec, is_fixed
 
 Report = dict[str, Any]
 
@@ -16,6 +17,22 @@ def category(op_type: str) -> str:
     if op_type.startswith("Memcpy"):
         return "copy"
     return "layout" if op_type in _LAYOUT_OPS else "compute"
+
+
+def describe_end(spec: TensorSpec) -> Report:
+    """A plan's entry for an input or an output."""
+    return {
+        "name": spec.name,
+        "datatype": spec.datatype,
+        "shape": None if spec.shape is None else list(spec.shape),
+        "shape_known": is_fixed(spec.shape),
+    }
+
+
+def duration_text(seconds: float) -> str:
+    scale, unit = (1, "s") if abs(seconds) >= 1 else (1e3, "ms") if abs(seconds) >= 1e-3 else (1e6, "us")
+    value = seconds * scale
+    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f} {unit}"
 
 
 def summarize(runs: Sequence[RunTrace], origins: Mapping[str, list[str]] | None = None) -> Report:

@@ -12,7 +12,7 @@ from onnxruntime.tools.ort_format_model.ort_flatbuffers_py.fbs.InferenceSession 
 from runtime.graphs.shapes import Known
 from runtime.graphs.walk import subgraphs
 from runtime.profiling.origins import Original, trace_name
-from runtime.tensors import Shape
+from runtime.tensors import Shape, is_fixed
 
 
 class Task(msgspec.Struct):
@@ -102,10 +102,6 @@ class TaskList:
             for names in (task.inputs, task.outputs)
         )
         task.shapes_known = all(map(is_fixed, task.output_shapes))
-
-
-def is_fixed(shape: Shape | None) -> bool:
-    return shape is not None and -1 not in shape
 
 
 def recorded_indices(path: Path) -> dict[tuple[str, str], int]:

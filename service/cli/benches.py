@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InvalidError, OpserveError
+from runtime.profiling.report import duration_text
 from runtime.tensors import Tensor
 from service.cli import inputs, load, terminal
 from service.cli.inputs import Request
 from service.cli.targets import Target
-from service.http import codec
+from service.http import encoding
 
 _WARM_UP_SECONDS = 0.3
 _SATURATED = 0.9
@@ -74,7 +75,7 @@ def _bodies(
     """A request for each size that the model takes, or else the example as it is; and notes on the rest."""
 
     def tried(request: Request) -> tuple[bytes, dict[str, str]]:
-        body, headers = (codec.encode_request(request), {}) if as_json else inputs.binary_body(request)
+        body, headers = (encoding.encode_request(request), {}) if as_json else inputs.binary_body(request)
         target.client.call("POST", f"{target.path}/infer", content=body, headers=headers)
         return body, headers
 
@@ -107,7 +108,7 @@ def _counts(target: Target) -> Any:
 
 def _row(size: int | None, concurrency: int, outcome: load.Outcome, counts: Any) -> list[str]:
     rate, (rows, runs) = len(outcome.latencies) / outcome.seconds, counts
-    latencies = map(terminal.duration, np.percentile(outcome.latencies, [50, 90, 99])) if rate else "---"
+    latencies = map(duration_text, np.percentile(outcome.latencies, [50, 90, 99])) if rate else "---"
     return [
         str(size or "-"),
         str(concurrency),

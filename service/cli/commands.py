@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runtime.errors import InvalidError
+from runtime.graphs.options import DEFAULT_TOLERANCE
 from service.cli.serve import option
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def quantize(
     samples: Annotated[list[Path], typer.Argument(help="Real inputs: .npz or .npy files, or JSON requests.")],
     tolerance: Annotated[
         float, option("--tolerance", "The largest relative error to accept.", min=0, max=1e6)
-    ] = 0.02,
+    ] = DEFAULT_TOLERANCE,
     name: Annotated[str | None, option("--name", "Publish under this name, not the model's own.")] = None,
     output: Annotated[
         Path | None,

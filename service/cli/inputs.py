@@ -11,11 +11,11 @@ import numpy as np
 
 from runtime.errors import InvalidError
 from runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensor
-from service.http import codec
+from service.http import decoding
 
 Request = list[Tensor]
 
-_decoder = msgspec.json.Decoder(codec.Body | list[codec.Body], strict=False)
+_decoder = msgspec.json.Decoder(decoding.Body | list[decoding.Body], strict=False)
 
 
 def read_requests(path: Path, specs: Sequence[Any]) -> list[Request]:
@@ -32,8 +32,8 @@ def read_requests(path: Path, specs: Sequence[Any]) -> list[Request]:
 
 
 def parse_requests(text: bytes) -> list[Request]:
-    parsed = codec.parse_json(text, _decoder)
-    return [codec.read_body(body).inputs for body in (parsed if isinstance(parsed, list) else [parsed])]
+    parsed = decoding.parse_json(text, _decoder)
+    return [decoding.read_body(body).inputs for body in (parsed if isinstance(parsed, list) else [parsed])]
 
 
 def binary_body(request: Request) -> tuple[bytes, dict[str, str]]:

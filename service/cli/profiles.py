@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import InvalidError
+from runtime.profiling.report import duration_text
 from service.cli import inputs, terminal
 from service.cli.targets import Target
-from service.cli.terminal import duration
 
 _TIMINGS = {
     "compute": "Times are the CPU's compute times.",
@@ -33,8 +33,9 @@ def show(target: Target, request: Path | None, runs: int | None, trace: Path | N
             raise InvalidError(f"{target.title} has no samples of live traffic yet; send it requests first")
         if trace:
             trace.write_bytes(client.call(method, path, params={**query, "format": "chrome"}, **body))
+    mean = duration_text(report["run_seconds"] / report["runs"])
     terminal.say(
-        f"{target.title} on {report['device']}: {duration(report['run_seconds'] / report['runs'])} a run "
+        f"{target.title} on {report['device']}: {mean} a run "
         f"(mean of {report['runs']}, batch size {report['batch_rows']:.4g})",
         "bold",
     )
@@ -53,7 +54,7 @@ def _op_type(row: Any) -> str:
 
 
 def _cost(row: Any, runs: int) -> list[str]:
-    return [duration(row["seconds"] / runs), f"{row['share']:.1%}"]
+    return [duration_text(row["seconds"] / runs), f"{row['share']:.1%}"]
 
 
 def _ops(report: Any) -> None:
@@ -92,9 +93,9 @@ def _comparison(comparison: Any, baseline: str) -> None:
         (
             [
                 label,
-                duration(row["baseline_seconds"]),
-                duration(row["seconds"]),
-                ("+" if row["change_seconds"] > 0 else "") + duration(row["change_seconds"]),
+                duration_text(row["baseline_seconds"]),
+                duration_text(row["seconds"]),
+                ("+" if row["change_seconds"] > 0 else "") + duration_text(row["change_seconds"]),
                 "new" if row["ratio"] is None else f"{row['ratio']:.2f}x",
             ]
             for label, row in rows

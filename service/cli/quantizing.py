@@ -9,10 +9,11 @@ from typing import Any
 from runtime.errors import InvalidError, OpserveError
 from runtime.graphs import files
 from runtime.models import intake
+from runtime.profiling.report import duration_text
 from service.cli import inputs, terminal, uploads
 from service.cli.client import model_path
 from service.cli.targets import Target, check_destination
-from service.http import codec
+from service.http import encoding
 
 
 def quantize(
@@ -26,7 +27,7 @@ def quantize(
     requests: list[bytes] = []
     with terminal.steps() as progress:
         for path in progress.track(samples, description="Reading samples"):
-            requests += map(codec.encode_request, inputs.read_requests(path, target.metadata["inputs"]))
+            requests += map(encoding.encode_request, inputs.read_requests(path, target.metadata["inputs"]))
     body = b'{"tolerance":%r,"requests":[%b]}' % (tolerance, b",".join(requests))
     with terminal.waiting(f"Calibrating and measuring {target.title}"):
         query = {"name": name} if name else {}
@@ -43,7 +44,7 @@ def quantize(
 
 
 def _show(report: Any) -> None:
-    before, after = (terminal.duration(report[f"{side}_seconds"]) for side in ("baseline", "quantized"))
+    before, after = (duration_text(report[f"{side}_seconds"]) for side in ("baseline", "quantized"))
     errors = report["output_errors"].items()
     terminal.table(
         ["Measure", ">Result", ""],

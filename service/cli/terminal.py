@@ -45,12 +45,6 @@ def bar(share: float, width: int = 24) -> Text:
     return Text("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), "dark_orange")
 
 
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if abs(seconds) >= 1 else (1e3, "ms") if abs(seconds) >= 1e-3 else (1e6, "us")
-    value = seconds * scale
-    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f} {unit}"
-
-
 def _progress(*columns: progress.ProgressColumn) -> progress.Progress:
     label = progress.TextColumn("{task.description}", markup=False)
     return progress.Progress(

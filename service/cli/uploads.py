@@ -1,6 +1,5 @@
 """Streams a model to a server. Several files travel as a tar archive that is made on the way."""
 
-import mmap
 import os
 import re
 import tarfile
@@ -11,14 +10,13 @@ from typing import Any
 
 from runtime.errors import InvalidError
 from runtime.models.archives import is_archive
+from runtime.models.formats import may_have_external_data
 from service.cli import terminal
 from service.cli.client import Address, Client, model_path
 
 SUFFIXES = re.compile(r"\.(onnx|ort|zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 
 _CHUNK_BYTES = 1 << 20
-# The key that every reference to external data holds, as protobuf writes it.
-_LOCATION_KEY = b"\x0a\x08location"
 
 
 def push(address: Address, source: Path, name: str | None) -> None:
@@ -75,13 +73,8 @@ def _model_files(model: Path) -> dict[str, Path]:
     """The model and its external data; nothing if the file stands alone."""
     if model.exists() and not model.is_file():
         raise InvalidError(f"'{model}' is neither a file nor a folder")
-    with model.open("rb") as file:
-        if not model.stat().st_size or is_archive(model):
-            return {}
-        # Most models are spared the parsing, which holds all their weights in memory.
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if content.find(_LOCATION_KEY) < 0:
-                return {}
+    if is_archive(model) or not may_have_external_data(model):
+        return {}
     from runtime.models import bundle, intake
 
     try:
@@ -90,9 +83,7 @@ def _model_files(model: Path) -> dict[str, Path]:
         return {}  # The server says what it is.
     files = {}
     for location in intake.external_sizes(proto):
-        folders = model.parent, model.resolve().parent
-        places = [bundle.inside(each, location, "the external data file") for each in folders]
-        if not (found := next(filter(Path.is_file, places), None)):
+        if not (found := next(filter(Path.is_file, bundle.places_of(model, location)), None)):
             raise InvalidError(f"'{model}' keeps weights in '{location}', which is not beside it")
         files[location] = found
     return {"model.onnx": model, **files} if files else {}

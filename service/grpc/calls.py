@@ -8,12 +8,13 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as messages
 
 from runtime import errors
+from runtime.tensors import Buffer
 from service.access import Need
-from service.grpc.connection import Connection, Rpc, UnimplementedError
+from service.grpc.connection import Connection
 from service.grpc.inference import Inference, Reply
 from service.grpc.methods import HEALTH_CHECK, NEEDS, SERVICE
+from service.grpc.rpc import Rpc, UnimplementedError
 from service.http import compression
-from service.http.codec import Buffer
 
 # Answers any method but inference: takes its path and its request, and gives its reply.
 Answerer = Callable[[str, bytes], Awaitable[bytes]]

@@ -3,27 +3,17 @@
 import asyncio
 import functools
 import struct
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, cast
-from urllib.parse import quote
 
 import zttp
 from uvicorn.server import ServerState
 
 from runtime import errors
-from service.http.codec import Buffer
-from service.http.front import IDLE_SECONDS, MIN_PROGRESS_BYTES, Front
-from service.status import status_of
+from service.grpc.rpc import Rpc, UnimplementedError
+from service.http.front import Front
+from service.progress import MIN_PROGRESS_BYTES, Progress
 
-# By HTTP status; any other is INTERNAL.
-_CODES = {400: 3, 504: 4, 404: 5, 403: 7, 413: 8, 507: 8, 409: 9, 501: 12, 503: 14, 401: 16}
-_HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"identity,deflate,gzip")]
-_OK = [(b"grpc-status", b"0")]
-_PREFIX = struct.Struct(">BI")
-_SPELT_OUT = "".join(chr(code) for code in range(32, 127) if chr(code) != "%")
-_FRAME_BYTES = 16 << 10
-_FIRST_BYTES = _FRAME_BYTES - _PREFIX.size
 # zttp offers windows of 64 KB and has no setting for more, but it refills them as it parses, so a client
 # can be allowed further ahead. These frames do that: SETTINGS for each stream, WINDOW_UPDATE for them all.
 _WINDOW_BYTES = 16 << 20
@@ -33,109 +23,6 @@ _WIDER_WINDOWS = struct.pack(">xHBBIHI", 6, 4, 0, 0, 4, _WINDOW_BYTES) + struct.
 _LAST_STREAM = (1 << 31) - 1
 # A connection is not read further while this many of its requests are unanswered.
 _MAX_UNANSWERED = 256
-
-
-class Rpc:
-    """One call. A subclass hears of its messages, and answers with `send` and `finish`."""
-
-    __slots__ = (
-        "_chunks",
-        "_has_replied",
-        "_needed_bytes",
-        "connection",
-        "headers",
-        "pending_bytes",
-        "stream",
-    )
-
-    def __init__(self, connection: "Connection", stream_id: int, headers: Mapping[str, str]) -> None:
-        self.connection, self.headers = connection, headers
-        self.stream = connection.http2.stream(stream_id)
-        # Of the message that is still arriving.
-        self.pending_bytes = 0
-        self._chunks: list[bytes] = []
-        self._needed_bytes = _PREFIX.size
-        self._has_replied = False
-
-    def received(self, payload: Buffer, coding: str | None) -> None:
-        raise NotImplementedError
-
-    def ended(self) -> None:
-        """The client has sent its last message."""
-
-    def cancel(self) -> None:
-        """The client has gone, or the call has failed."""
-
-    def wind_up(self) -> None:
-        """The server is stopping; a call that could stay open for ever must now come to its end."""
-
-    def send(self, payload: bytes) -> None:
-        if not self._has_replied:
-            self._has_replied = True
-            self.stream.send_response(200, _HEADERS)
-        self.stream.send_data(_PREFIX.pack(0, len(payload)) + payload[:_FIRST_BYTES])
-        # A frame at a time, since zttp's buffers are slow to grow.
-        for start in range(_FIRST_BYTES, len(payload), _FRAME_BYTES):
-            self.connection.take_output()
-            self.stream.send_data(memoryview(payload)[start : start + _FRAME_BYTES])
-        self.connection.flush_soon()
-
-    def finish(self, error: Exception | None = None, status: int | None = None) -> None:
-        if not self.connection.forget(self):
-            return
-        trailers = _OK
-        if error is not None:
-            self.cancel()
-            failure = errors.as_failure(error)
-            # Clients drop calls whose headers pass 8 KB.
-            text = quote(
-                str(failure).encode(errors="replace")[:2000].decode(errors="ignore").strip(), _SPELT_OUT
-            )
-            trailers = [
-                (b"grpc-status", b"%d" % _CODES.get(status or status_of(failure), 13)),
-                (b"grpc-message", text.encode()),
-            ]
-        if self._has_replied:
-            self.stream.end_message(trailers)
-        else:
-            self.stream.send_response(200, _HEADERS + trailers, True)
-        self.connection.flush_soon()
-
-    def feed(self, data: bytes) -> None:
-        front = self.connection.front
-        if self.pending_bytes + len(data) < self._needed_bytes:
-            return self._keep(data)
-        if self._chunks:
-            data = b"".join([*self._chunks, data])
-            self.discard_input()
-        start, limit = 0, front.settings.max_request_bytes
-        self._needed_bytes = _PREFIX.size
-        while len(data) - start >= _PREFIX.size:
-            is_compressed, length = _PREFIX.unpack_from(data, start)
-            if length > limit:
-                raise errors.TooLargeError(f"the message is larger than the limit of {limit} bytes")
-            end = start + _PREFIX.size + length
-            if end > len(data):
-                self._needed_bytes = end - start
-                break
-            self.received(
-                memoryview(data)[start + _PREFIX.size : end],
-                self.headers.get("grpc-encoding", "") if is_compressed else None,
-            )
-            if end == len(data) or self.stream.stream_id not in self.connection.calls:
-                return
-            start = end
-        self._keep(data[start:])
-
-    def discard_input(self) -> None:
-        self.connection.front.buffered_bytes -= self.pending_bytes
-        self._chunks, self.pending_bytes = [], 0
-
-    def _keep(self, data: bytes) -> None:
-        self._chunks.append(data)
-        self.pending_bytes += len(data)
-        self.connection.front.buffered_bytes += len(data)
-        self.connection.front.check_room(self.pending_bytes)
 
 
 # Makes the call for a path, or raises why not. It runs before any message is taken in.
@@ -159,8 +46,8 @@ class Connection(asyncio.Protocol):
         self._connections = cast(set["Connection"], server_state.connections)
         self._loop = asyncio.get_running_loop()
         self._is_flushing = self._is_closing = self._is_paused = False
-        self._unanswered = self._moved_bytes = 0
-        self._progress_at = time.monotonic()
+        self._unanswered = 0
+        self._progress = Progress(front.settings.client_timeout_seconds)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -176,7 +63,7 @@ class Connection(asyncio.Protocol):
             self._abandon(call)
 
     def data_received(self, data: bytes) -> None:
-        self._moved_bytes += len(data)
+        self._progress.moved_bytes += len(data)
         try:
             self.http2.receive_data(data)
             while (event := self.http2.next_event()) is not zttp.NEED_DATA:
@@ -210,13 +97,13 @@ class Connection(asyncio.Protocol):
 
     def forget(self, call: Rpc) -> bool:
         """Returns whether the call was still open."""
-        self._moved_bytes += MIN_PROGRESS_BYTES
+        self._progress.moved_bytes += MIN_PROGRESS_BYTES
         call.discard_input()
         return self.calls.pop(call.stream.stream_id, None) is not None
 
     def take_output(self) -> None:
         if data := self.http2.data_to_send():
-            self._moved_bytes += len(data)
+            self._progress.moved_bytes += len(data)
             self._output.append(data)
 
     def flush_soon(self) -> None:
@@ -239,11 +126,8 @@ class Connection(asyncio.Protocol):
         """Called every second. Drops a client that stalls within a message or in reading, or stays idle."""
         buffered = sum(call.pending_bytes for call in self.calls.values())
         is_unread = self.http2.has_pending_send() or self._transport.get_write_buffer_size()
-        is_waited_for = is_unread or (buffered and self._transport.is_reading())
-        if self._moved_bytes >= MIN_PROGRESS_BYTES or (self.calls and not is_waited_for):
-            self._moved_bytes, self._progress_at = 0, now
-        timeout = self.front.settings.client_timeout_seconds
-        if now - self._progress_at > (timeout if is_waited_for else max(timeout, IDLE_SECONDS)):
+        is_waited_for = bool(is_unread or (buffered and self._transport.is_reading()))
+        if self._progress.is_overdue(now, is_waited_for, bool(self.calls) and not is_waited_for):
             self._transport.abort() if is_waited_for else self.shutdown()
 
     def _open(self, request: zttp.Request) -> None:
@@ -286,7 +170,3 @@ class Connection(asyncio.Protocol):
             self._transport.writelines(output)
         if self._is_closing and not self.calls and not self.http2.has_pending_send():
             self._transport.close()
-
-
-class UnimplementedError(errors.NotFoundError):
-    """No such method."""

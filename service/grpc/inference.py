@@ -9,9 +9,8 @@ from tritonclient.grpc import service_pb2 as messages
 
 from runtime.errors import InvalidError, OpserveError
 from runtime.models.model import Model
-from runtime.tensors import DTYPES, Tensor, checked_count, from_binary, pack_strings
+from runtime.tensors import DTYPES, Buffer, Tensor, checked_count, from_binary, pack_strings
 from service.dataplane import LARGE_BYTES, Call, Dataplane
-from service.http.codec import Buffer
 from service.protocol.request import InferRequest, assemble, check_counts, parse_version, refuse_shared_memory
 from service.reporting import Timeline
 

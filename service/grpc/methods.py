@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2 as messages
 from runtime import errors
 from runtime.models.loading import Version
 from runtime.runtime import Runtime
-from runtime.triton import config as triton
+from runtime.triton.description import describe
 from service.access import Need
 from service.grpc.inference import parameters_of, parse
 from service.http.front import Front
@@ -86,7 +86,7 @@ class Methods:
 
     async def _model_config(self, message: Any) -> Any:
         version = await self._find(message)
-        return messages.ModelConfigResponse(config=triton.describe(version.model, version.config))
+        return messages.ModelConfigResponse(config=describe(version.model, version.config))
 
     async def _statistics(self, message: Any) -> Any:
         await self._totals.collect(self._runtime)

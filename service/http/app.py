@@ -14,7 +14,17 @@ from runtime.runtime import Runtime
 from service.http.bodies import Buffering, ReplyResponse
 from service.http.exchange import error_reply
 from service.http.front import Front
-from service.http.routes import console, inference, models, profiles, repository, server, settings
+from service.http.routes import (
+    batching,
+    console,
+    examples,
+    inference,
+    models,
+    profiles,
+    repository,
+    server,
+    state,
+)
 from service.http.routes.common import BODY_TYPES, SCHEMA_REFERENCE, Error, content_of
 from service.metrics.totals import Totals
 from service.protocol import descriptions
@@ -24,7 +34,7 @@ def supervisor_app(front: Front, runtime: Runtime, totals: Totals) -> FastAPI:
     app = _app(front)
     app.state.runtime, app.state.totals = runtime, totals
     # The server's routes come first: /v2/models/stats must not be taken for a model.
-    for module in (server, models, settings, profiles, repository, console):
+    for module in (server, models, batching, examples, state, profiles, repository, console):
         app.include_router(module.route.router)
     app.openapi = functools.cache(functools.partial(_openapi, app))  # type: ignore[method-assign]
     return app

@@ -11,7 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime import errors
-from service.http import codec, compression
+from runtime.tensors import Buffer
+from service.http import compression, decoding
 from service.http.exchange import Reply
 from service.http.front import Front
 
@@ -77,15 +78,15 @@ async def read(request: Request, max_bytes: int | None = None) -> bytearray:
 async def read_json(request: Request, kind: type[T], max_bytes: int | None = MAX_SETTING_BYTES) -> T:
     """An empty body counts as an empty object."""
     coding = compression.request_coding(request.headers.get("content-encoding", ""))
-    body: codec.Buffer = await read(request, max_bytes)
+    body: Buffer = await read(request, max_bytes)
     if coding:
         body = await asyncio.to_thread(compression.inflate, body, coding, limit_of(request, max_bytes))
     return await asyncio.to_thread(
-        codec.parse_json, b"{}" if is_blank(body) else body, msgspec.json.Decoder(kind, strict=False)
+        decoding.parse_json, b"{}" if is_blank(body) else body, msgspec.json.Decoder(kind, strict=False)
     )
 
 
-def is_blank(body: codec.Buffer) -> bool:
+def is_blank(body: Buffer) -> bool:
     return len(body) < 64 and bytes(body).strip() in (b"", b"{}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from isal import isal_zlib as zlib
 
 from runtime.errors import InvalidError, TooLargeError
-from service.http.codec import Buffer
+from runtime.tensors import Buffer
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _PIECE_BYTES = 1 << 22

@@ -11,7 +11,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from runtime import errors
 from service.http.exchange import JSON, Exchange, Reply, error_reply
-from service.http.front import IDLE_SECONDS, MIN_PROGRESS_BYTES, Front, Ordinary
+from service.http.front import Front, Ordinary
+from service.progress import MIN_PROGRESS_BYTES, Progress
 
 MAX_HEAD_BYTES = 64 << 10
 _FAST_HEAD_BYTES = 4096
@@ -46,10 +47,10 @@ class Connection(HttpToolsProtocol):
         "_is_in_body",
         "_is_parsing",
         "_missing_bytes",
-        "_moved_bytes",
-        "_progress_at",
+        "_progress",
         "_refusal",
         "_running",
+        "_unparsed_body_bytes",
         "_unsent_bytes",
         "_waited_for",
     )
@@ -69,12 +70,14 @@ class Connection(HttpToolsProtocol):
         self._is_parsing = self._is_in_body = False
         # What the parser has had, in one stretch, of headers or of a chunked body's trailers.
         self._head_bytes = 0
+        # What the parser has yet to see of a body of known length, which it may be given all at once.
+        self._unparsed_body_bytes = 0
         # The ASGI request being answered; `cycle` is the last one parsed.
         self._running: RequestResponseCycle | None = None
         # What to say about broken input, once the requests before it are answered.
         self._refusal: Reply | None = None
-        self._moved_bytes = self._unsent_bytes = 0
-        self._progress_at = time.monotonic()
+        self._unsent_bytes = 0
+        self._progress = Progress(front.settings.client_timeout_seconds)
         self._waited_for = False, False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -94,7 +97,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._moved_bytes += len(data)
+        self._progress.moved_bytes += len(data)
         if self._incomplete is not None:
             self._collect(data)
         elif self._exchange is not None or self._held:
@@ -129,10 +132,12 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self._unparsed_body_bytes = int(dict(self.headers).get(b"content-length", 0))
         self._is_in_body, self._head_bytes = True, 0
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        self._unparsed_body_bytes -= len(body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -144,7 +149,7 @@ class Connection(HttpToolsProtocol):
         self._running = None
         super().on_response_complete()
         self._unset_keepalive_if_required()  # Idle connections are left to `check_progress`.
-        self._moved_bytes += MIN_PROGRESS_BYTES
+        self._progress.moved_bytes += MIN_PROGRESS_BYTES
         if self._refusal is not None:
             self._end_with(self._refusal)
         elif self._held:
@@ -158,25 +163,23 @@ class Connection(HttpToolsProtocol):
     def check_progress(self, now: float) -> None:
         """Called every second. Drops a client that stalls in sending, or in reading, or that stays idle."""
         unsent = self.transport.get_write_buffer_size()
-        self._moved_bytes += max(0, self._unsent_bytes - unsent)
+        self._progress.moved_bytes += max(0, self._unsent_bytes - unsent)
         self._unsent_bytes = unsent
         is_answering = self._exchange is not None or self._running is not None
         is_sending = (self._incomplete is not None or self._is_parsing) and not (
             self.flow.read_paused or self._held or (self._running and not self._is_reading_body())
         )
-        if (
-            self._moved_bytes >= MIN_PROGRESS_BYTES
-            or (is_answering and not is_sending and not unsent)
-            or (is_sending, bool(unsent)) != self._waited_for
-        ):
-            self._moved_bytes, self._progress_at = 0, now
-        self._waited_for = is_sending, bool(unsent)
-        timeout = self._front.settings.client_timeout_seconds
-        if unsent and now - self._progress_at > timeout:
+        before, self._waited_for = self._waited_for, (is_sending, bool(unsent))
+        is_awaited = any(self._waited_for)
+        is_excused = (is_answering and not is_awaited) or before != self._waited_for
+        if not self._progress.is_overdue(now, is_awaited, is_excused):
+            return
+        if unsent:
             self.transport.abort()
-        elif is_sending and now - self._progress_at > timeout:
+        elif is_sending:
+            timeout = self._front.settings.client_timeout_seconds
             self._refuse(errors.InvalidError(f"the request stalled for {timeout:g} s"), 408)
-        elif now - self._progress_at > max(timeout, IDLE_SECONDS):
+        else:
             self.transport.close()
 
     def _is_reading_body(self) -> bool:
@@ -189,10 +192,10 @@ class Connection(HttpToolsProtocol):
             each
             for each in cast(set[Connection], self.connections)
             if not (each._exchange or each._running or each._incomplete or each._unsent_bytes)
-            and each._moved_bytes < MIN_PROGRESS_BYTES
+            and each._progress.moved_bytes < MIN_PROGRESS_BYTES
         )
-        oldest = min(idle, key=lambda each: each._progress_at)
-        if time.monotonic() - oldest._progress_at < _EVICTABLE_SECONDS:
+        oldest = min(idle, key=lambda each: each._progress.since)
+        if time.monotonic() - oldest._progress.since < _EVICTABLE_SECONDS:
             return False
         self.connections.discard(oldest)
         oldest.transport.abort()
@@ -203,12 +206,13 @@ class Connection(HttpToolsProtocol):
         super()._start_asgi_task(cycle, app)
 
     def _delegate(self, data: bytes) -> None:
-        for start in range(0, len(data), _FEED_BYTES):
-            if self._refusal is not None:
-                return
+        start = 0
+        while start < len(data) and self._refusal is None:
             if self.pipeline:
                 return self._hold(data[start:])
-            self._feed(data[start : start + _FEED_BYTES])
+            end = start + max(_FEED_BYTES, self._unparsed_body_bytes)
+            self._feed(data[start:end])
+            start = end
 
     def _feed(self, piece: bytes) -> None:
         self._head_bytes += len(piece)
@@ -280,7 +284,7 @@ class Connection(HttpToolsProtocol):
         self._exchange = None
         if self._buffered_bytes:
             self._uncount()
-        self._moved_bytes += MIN_PROGRESS_BYTES
+        self._progress.moved_bytes += MIN_PROGRESS_BYTES
         if self.deadline != math.inf:
             self._write_last(reply)
             return

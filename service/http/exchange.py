@@ -11,10 +11,9 @@ from runtime.graphs.layouts import parse_conversion
 from runtime.models.binding import Binder
 from runtime.models.model import REFORMAT, Model
 from runtime.request import Cancellable
-from runtime.tensors import Tensor
+from runtime.tensors import Buffer, Tensor
 from service.dataplane import LARGE_BYTES, TIMING_HEADER, Call, Dataplane, Target
-from service.http import codec, compression
-from service.http.codec import Buffer
+from service.http import compression, decoding, encoding
 from service.protocol.request import InferRequest, sendable
 from service.reporting import Timeline
 from service.status import status_of
@@ -77,13 +76,15 @@ class Head:
     def decode(self, body: Buffer, model: Model) -> InferRequest:
         coding = self.request_coding
         if not coding:
-            return codec.decode(body, self.json_bytes, model)
+            return decoding.decode(body, self.json_bytes, model)
         try:
             inflated = compression.inflate(body, coding, min(self.max_bytes, _SHARED_INFLATED_BYTES))
         except errors.TooLargeError:
             with _inflating_alone:
-                return codec.decode(compression.inflate(body, coding, self.max_bytes), self.json_bytes, model)
-        return codec.decode(inflated, self.json_bytes, model)
+                return decoding.decode(
+                    compression.inflate(body, coding, self.max_bytes), self.json_bytes, model
+                )
+        return decoding.decode(inflated, self.json_bytes, model)
 
 
 class Exchange(Call[Reply]):
@@ -103,7 +104,9 @@ class Exchange(Call[Reply]):
     def decode(self, model: Model) -> InferRequest:
         body, self._body = self._body, b""
         head = self._head
-        return head.decode(body, model) if head.request_coding else codec.decode(body, head.json_bytes, model)
+        return (
+            head.decode(body, model) if head.request_coding else decoding.decode(body, head.json_bytes, model)
+        )
 
     def is_slow_to_encode(self, request: InferRequest, size_bytes: int) -> bool:
         is_copy_only = not (self._head.reply_coding or request.classes) and all(
@@ -112,7 +115,7 @@ class Exchange(Call[Reply]):
         return not is_copy_only and size_bytes * _GROWTH > LARGE_BYTES
 
     def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> Reply:
-        text, tail = codec.encode(request, name, version, outputs)
+        text, tail = encoding.encode(request, name, version, outputs)
         reply = Reply(200, JSON, [text])
         if tail and any(map(len, tail)):
             reply.headers = (_BINARY, (_LENGTH_FIELD, b"%d" % len(text)))

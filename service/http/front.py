@@ -18,9 +18,6 @@ from service.settings import Settings
 if TYPE_CHECKING:
     from service.http.connection import Connection
 
-IDLE_SECONDS = 120
-# Less than this in a client timeout is no progress, so that trickling cannot hold a connection.
-MIN_PROGRESS_BYTES = 4096
 # Bodies up to this size are bounded by the limit of connections alone.
 SMALL_BODY_BYTES = 1 << 20
 

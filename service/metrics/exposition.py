@@ -43,7 +43,7 @@ class Scrape(Collector):
                     family.add_metric([device], value)
             yield family
         yield GaugeMetricFamily(
-            "opserve_store_up", "Whether the store answered the last poll.", self._runtime.library.is_up
+            "opserve_store_up", "Whether the store answered the last poll.", self._runtime.store_sync.is_up
         )
 
     def _read(self, workers: DeviceWorkers) -> dict[str, float | None]:

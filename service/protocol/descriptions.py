@@ -8,7 +8,7 @@ from runtime.models.loading import Version
 from runtime.models.model import Model
 from runtime.runtime import Runtime
 from runtime.tensors import TensorSpec
-from runtime.triton import config as triton
+from runtime.triton.description import describe
 
 Description = dict[str, Any]
 
@@ -83,7 +83,7 @@ def served(runtime: Runtime, name: str | None, number: int | None) -> list[Model
 
 def config_json(version: Version) -> Description:
     """As Triton writes it: 64-bit integers as numbers, defaults written out, unset messages left out."""
-    return _fields(triton.describe(version.model, version.config))
+    return _fields(describe(version.model, version.config))
 
 
 def _fields(message: Any) -> Description:

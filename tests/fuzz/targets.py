@@ -22,9 +22,9 @@ with atheris.instrument_imports(include=["runtime", "service", "tarfile", "zipfi
     from runtime.runtime import RuntimeSettings
     from runtime.triton import schema
     from service.access import Need
-    from service.http import codec, compression, cutouts
+    from service.http import compression, cutouts, decoding, encoding
     from service.http.front import Front
-    from service.protocol import values
+    from service.protocol import json_text, reading
     from service.settings import Settings
 
 import numpy as np
@@ -50,20 +50,20 @@ FILES = {
 
 def body(data):
     text, zero, tail = data.partition(b"\0")
-    decoded = codec.decode(text + tail, len(text) if zero and text else None, None)
-    json.loads(codec.encode(decoded, "m", 1, decoded.inputs)[0])
+    decoded = decoding.decode(text + tail, len(text) if zero and text else None, None)
+    json.loads(encoding.encode(decoded, "m", 1, decoded.inputs)[0])
     parse_conversion(decoded.parameters or {})
 
 
 def numbers(data):
     """Whatever is accepted must be what Python's parser reads."""
-    values._PIECE_BYTES = cutouts._WORTHWHILE_BYTES = 4
-    codec._LONG_BYTES = 64
+    json_text.PIECE_BYTES = reading.PIECE_BYTES = cutouts._WORTHWHILE_BYTES = 4
+    decoding._LONG_BYTES = 64
     entry = b'{"inputs":[{"name":"x","datatype":"%b","shape":[2,2],"data":%b}]}'
     for datatype in (b"FP64", b"INT64", b"BYTES"):
         with contextlib.suppress(OpserveError):
             text = entry % (datatype, data)
-            read = codec.decode(text, None, None).inputs[0].array().ravel().tolist()
+            read = decoding.decode(text, None, None).inputs[0].array().ravel().tolist()
             if b"-NaN" not in data and b"7e7777777" not in data:
                 exact = {"parse_float": Decimal} if datatype == b"INT64" else {"parse_int": float}
                 given = np.array(json.loads(text, **exact)["inputs"][0]["data"], object).ravel()

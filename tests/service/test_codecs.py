@@ -13,8 +13,8 @@ import pytest
 
 from runtime.errors import InvalidError, TooLargeError
 from runtime.tensors import Tensor
-from service.http import codec, compression, cutouts
-from service.protocol import values
+from service.http import compression, cutouts, decoding, encoding
+from service.protocol import json_text, reading, writing
 from service.protocol.request import InferRequest
 
 FORMATS = {"BOOL": "?", "FP16": "e", "BF16": "f", "FP32": "f", "FP64": "d", "BYTES": ""} | {
@@ -43,14 +43,17 @@ WORDS = [
 ]
 
 
-@pytest.fixture(params=["whole", "in pieces"], autouse=True)
+@pytest.fixture(params=["short", "whole", "in pieces"], autouse=True)
 def sizes(request, monkeypatch):
     """With tiny thresholds, small requests take the way of large ones, with a boundary at every place."""
+    if request.param != "short":
+        monkeypatch.setattr(reading, "_SHORT_BYTES", 0)
     if request.param == "in pieces":
-        monkeypatch.setattr(values, "_PIECE_BYTES", 5)
-        monkeypatch.setattr(values, "_PIECE_ELEMENTS", 3)
-        monkeypatch.setattr(codec, "MAX_OUTLINE_BYTES", 100)
-        monkeypatch.setattr(codec, "_LONG_BYTES", 0)
+        monkeypatch.setattr(json_text, "PIECE_BYTES", 5)
+        monkeypatch.setattr(reading, "PIECE_BYTES", 5)
+        monkeypatch.setattr(writing, "_PIECE_ELEMENTS", 3)
+        monkeypatch.setattr(decoding, "MAX_OUTLINE_BYTES", 100)
+        monkeypatch.setattr(decoding, "_LONG_BYTES", 0)
         monkeypatch.setattr(cutouts, "_WORTHWHILE_BYTES", 1)
 
 
@@ -108,7 +111,7 @@ def written(rng, value, datatype):
 
 def decoded(datatype, shape, text):
     body = f'{{"inputs":[{{"data":{text},"name":"NaN","datatype":"{datatype}","shape":{list(shape)}}}]}}'
-    (tensor,) = codec.decode(body.encode(), None, None).inputs
+    (tensor,) = decoding.decode(body.encode(), None, None).inputs
     assert (tensor.name, tensor.datatype, tensor.shape) == ("NaN", datatype, shape)
     return bytes(tensor.data)
 
@@ -129,7 +132,7 @@ def test_writing_agrees_with_the_reference(datatype):
     for _ in range(120):
         shape, elements = random_tensor(rng, datatype)
         data = packed(datatype, elements)
-        text, _ = codec.encode(InferRequest([], 'a"b'), "m", 3, [Tensor("y", datatype, shape, data)])
+        text, _ = encoding.encode(InferRequest([], 'a"b'), "m", 3, [Tensor("y", datatype, shape, data)])
         reply = json.loads(text)
         assert packed(datatype, reply["outputs"][0].pop("data")) == data
         described = {"name": "y", "datatype": datatype, "shape": list(shape)}
@@ -225,11 +228,11 @@ def test_binary_tensors_keep_their_bytes(monkeypatch):
                 {"name": str(index), "datatype": datatype, "shape": list(shape), "parameters": size}
             )
         text = json.dumps({"inputs": entries, "parameters": {"binary_data_output": True}}).encode()
-        request = codec.decode(text + b"".join(contents), len(text), None)
-        reply, tail = codec.encode(request, "m", 1, request.inputs)
+        request = decoding.decode(text + b"".join(contents), len(text), None)
+        reply, tail = encoding.encode(request, "m", 1, request.inputs)
         assert (json.loads(reply)["outputs"], list(map(bytes, tail))) == (entries, contents)
         with pytest.raises(InvalidError):
-            codec.decode(text + b"".join(contents) + b"\0", len(text), None)
+            decoding.decode(text + b"".join(contents) + b"\0", len(text), None)
 
 
 @pytest.mark.parametrize(("coding", "reference"), [("gzip", gzip), ("deflate", zlib)])
@@ -268,5 +271,5 @@ def test_malformed_numbers_are_refused(text):
 
 def test_an_array_named_data_elsewhere_is_not_a_tensors():
     body = b'{"parameters":{"data":[7,8]},"inputs":[{"name":"x","datatype":"INT8","shape":[2],"data":[1,2]}]}'
-    request = codec.decode(body, None, None)
+    request = decoding.decode(body, None, None)
     assert (bytes(request.inputs[0].data), request.parameters) == (b"\1\2", {"data": [7, 8]})

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from runtime.models.model import REFORMAT
 from service.access import Need
 from service.dataplane import TIMING_HEADER, Target
-from service.http import bodies, codec
+from service.http import bodies, decoding
 from service.http.exchange import Exchange, Head, ReformatExchange, Reply
 from service.http.routes.common import Routes, target_of
 from service.status import CLIENT_GONE
@@ -16,13 +16,13 @@ from service.status import CLIENT_GONE
 route = Routes("inference")
 
 
-@route("POST", "M/infer", Need.API, codec.Body)
+@route("POST", "M/infer", Need.API, decoding.Body)
 async def infer(request: Request) -> Response:
     """Runs the model. With a `Server-Timing` header or `?timing`, the reply says where the time went."""
     return await _exchange(request, Exchange, target_of(request))
 
 
-@route("POST", "/v2/reformat", Need.API, codec.Body)
+@route("POST", "/v2/reformat", Need.API, decoding.Body)
 async def reformat(request: Request) -> Response:
     """Converts one tensor between the layouts named by the parameters `from` and `to`."""
     return await _exchange(request, ReformatExchange, (REFORMAT.name, None))

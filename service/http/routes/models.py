@@ -11,11 +11,11 @@ from fastapi import Query, Request, Response
 from starlette.responses import StreamingResponse
 
 from runtime import errors
-from runtime.graphs.options import Adaptation, parse_adaptation
+from runtime.graphs.options import DEFAULT_TOLERANCE, Adaptation, parse_adaptation
 from runtime.models.loading import Version
 from runtime.models.model import Pipeline
 from service.access import Need
-from service.http import bodies, codec
+from service.http import bodies, decoding
 from service.http.bodies import json_response
 from service.http.routes.common import FILE, Routes, Served, runtime_of, target_of
 from service.protocol import descriptions
@@ -27,12 +27,9 @@ NewName = Annotated[
 ]
 
 
-_TOLERANCE = 0.02
-
-
 class Calibration(msgspec.Struct, forbid_unknown_fields=True):
-    requests: list[codec.Body]
-    tolerance: Annotated[float, msgspec.Meta(ge=0)] | None = _TOLERANCE
+    requests: list[decoding.Body]
+    tolerance: Annotated[float, msgspec.Meta(ge=0)] | None = DEFAULT_TOLERANCE
 
 
 def _published(request: Request, version: Version) -> dict[str, Any]:
@@ -143,8 +140,8 @@ async def adapt(request: Request, served: Served, new_name: NewName = None) -> R
 async def quantize(request: Request, served: Served, new_name: NewName = None) -> Response:
     """Static INT8, calibrated on the requests. A version is published only if within tolerance and faster."""
     body = await bodies.read_json(request, Calibration, None)
-    samples = await asyncio.to_thread(lambda: [codec.read_body(each).inputs for each in body.requests])
-    tolerance = _TOLERANCE if body.tolerance is None else body.tolerance
+    samples = await asyncio.to_thread(lambda: [decoding.read_body(each).inputs for each in body.requests])
+    tolerance = DEFAULT_TOLERANCE if body.tolerance is None else body.tolerance
     report, version = await runtime_of(request).publisher.quantize(
         served, new_name or served.base.name, samples, tolerance
     )

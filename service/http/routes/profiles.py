@@ -10,10 +10,10 @@ from runtime.models.model import REFORMAT
 from runtime.profiling import drawing, report
 from runtime.profiling.profiler import Profile
 from service.access import Need
-from service.http import codec
+from service.http import decoding
 from service.http.bodies import json_response
 from service.http.routes.common import Routes, Served, runtime_of, target_of
-from service.http.routes.settings import read_example
+from service.http.routes.examples import read_example
 from service.protocol.request import parse_version
 
 route = Routes("profiles")
@@ -54,7 +54,7 @@ async def profile(
     return await _respond(request, served, runtime.profiler.sampled(served, device), format, baseline)
 
 
-@route("POST", "M/profile", Need.ADMIN, codec.Body)
+@route("POST", "M/profile", Need.ADMIN, decoding.Body)
 async def measure(
     request: Request,
     served: Served,

@@ -75,7 +75,7 @@ def quantized(path, batches, tolerance=0.1):
 
 
 def op_counts(path):
-    return collections.Counter(task["op_type"] for task in build_plan(path, Device(), None)["tasks"])
+    return collections.Counter(task["op_type"] for task in build_plan(path, Device(), [], [], None)["tasks"])
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,10 @@ BRANCH_FEEDS = {"x": np.ones((2, 4), np.float32), "flag": np.array(True)}
 RESIDUAL_FEEDS = {"x": np.ones((1, 16, 8, 8), np.float32)}
 
 
-def planned(path, device):
+def planned(path, device, try_out=True):
     """On the inputs that inspection found the model to take, as when serving."""
-    return build_plan(path, device, inspect(path, device, try_out=True).trial.warm_up)
+    facts = inspect(path, device, try_out)
+    return build_plan(path, device, facts.inputs, facts.outputs, facts.trial.warm_up)
 
 
 def saved(folder, text, names=(), **options):
@@ -116,7 +117,7 @@ def test_a_model_with_no_known_inputs_still_has_a_plan(tmp_path):
     text = """g (float[N,1] x, int64[1] i) => (float[N,1] y) {
         a = Identity(x)  b = Gather<axis = 1>(a, i)  y = Exp(b)
     }"""
-    plan = build_plan(saved(tmp_path, text), Device(), None)
+    plan = planned(saved(tmp_path, text), Device(), try_out=False)
     assert [task["name"] for task in plan["tasks"]] == ["Gather_1", "Exp_2"]
     assert (plan["activation_bytes"], plan["activation_input_shapes"]) == (8, None)
 

@@ -8,6 +8,7 @@ from runtime.models.model import Model
 from runtime.tensors import TensorSpec
 from runtime.triton import config as triton
 from runtime.triton import schema
+from runtime.triton.description import describe
 
 DEVICES = ["cpu", "cuda:0", "cuda:1"]
 MODEL = Model(
@@ -92,7 +93,7 @@ def test_tuning_fields_are_returned_and_switched_off_features_pass(read):
     ],
 )
 def test_a_partial_config_is_completed(read, apply, text, max_batch_size, dims):
-    described = triton.describe(apply(text), read(text))
+    described = describe(apply(text), read(text))
     assert described.max_batch_size == max_batch_size
     assert list(described.input[0].dims) == list(described.output[0].dims) == dims
 

@@ -1,25 +1,24 @@
-"""The protocol's HTTP bodies: JSON, JSON followed by binary tensors, and one raw tensor."""
+"""Reads the protocol's HTTP bodies: JSON, JSON followed by binary tensors, and one raw tensor."""
 
 import codecs
-import functools
 import itertools
 import json
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from runtime.errors import InvalidError, TooLargeError
 from runtime.models.model import Model
-from runtime.tensors import DTYPES, Shape, Tensor, form_of, from_binary, pack_strings
+from runtime.tensors import DTYPES, Buffer, Shape, Tensor, form_of, from_binary, pack_strings
 from service.http.cutouts import cut_out
-from service.protocol import values
+from service.protocol import reading
+from service.protocol.json_text import with_stand_ins
 from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
 
 T_co = TypeVar("T_co", covariant=True)
-Buffer = bytes | bytearray | memoryview
 
 # All of a request's JSON but its tensors' data. This part becomes Python objects, of many times its size.
 MAX_OUTLINE_BYTES = 1 << 20
@@ -117,7 +116,7 @@ def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
             return decoder.decode(text)
         except (msgspec.DecodeError, UnicodeError):
             pass
-        return decoder.decode(values.with_stand_ins(_as_utf8(bytes(text))))
+        return decoder.decode(with_stand_ins(_as_utf8(bytes(text))))
     except msgspec.ValidationError as error:
         raise InvalidError(f"the request is not valid: {error}") from None
     except RecursionError:
@@ -177,10 +176,10 @@ def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | 
     if not cutouts or len(outline) > MAX_OUTLINE_BYTES:
         return None
 
-    def read_data(name: str, datatype: str, shape: Shape, text: values.Text) -> Tensor:
+    def read_data(name: str, datatype: str, shape: Shape, text: reading.Text) -> Tensor:
         if span := cutouts.pop(bytes(text), None):
-            return values.read_unchecked(name, datatype, shape, body, *span)
-        return values.read(name, datatype, shape, text)
+            return reading.read_unchecked(name, datatype, shape, body, *span)
+        return reading.read(name, datatype, shape, text)
 
     try:
         request = read_body(_decoder.decode(outline), memoryview(body)[length:], read_data)
@@ -192,7 +191,7 @@ def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | 
 def read_body(
     body: Body,
     binary: Buffer = b"",
-    read_data: Callable[[str, str, Shape, values.Text], Tensor] = values.read,
+    read_data: Callable[[str, str, Shape, reading.Text], Tensor] = reading.read,
 ) -> InferRequest:
     inputs, start = [], 0
     input_parameters = {}
@@ -223,40 +222,6 @@ def read_body(
         return InferRequest(inputs, body.id)
     outputs = [(each.name, each.parameters) for each in body.outputs or ()]
     return assemble(body.id, body.parameters, inputs, input_parameters, outputs)
-
-
-def encode(
-    request: InferRequest, name: str, version: int, outputs: Sequence[Tensor]
-) -> tuple[bytes, list[Buffer]]:
-    """The reply's JSON, and the binary tensors that follow it."""
-    entries, tail = [], []
-    for each in outputs:
-        start = _tensor_start(each.name, each.datatype, each.shape)
-        if (request.binary or request.binary_by_output) and request.is_binary(each.name):
-            entries.append(b'%b"parameters":{"binary_data_size":%d}}' % (start, len(each.data)))
-            tail.append(each.data)
-        else:
-            entries.append(b'%b"data":%b}' % (start, values.write(each)))
-    request_id = b'"id":%b,' % msgspec.json.encode(request.id) if request.id else b""
-    return b"{%b%b%b]}" % (request_id, _reply_start(name, version), b",".join(entries)), tail
-
-
-def encode_request(inputs: Sequence[Tensor]) -> bytes:
-    entries = (
-        b'%b"data":%b}' % (_tensor_start(each.name, each.datatype, each.shape), values.write(each))
-        for each in inputs
-    )
-    return b'{"inputs":[%b]}' % b",".join(entries)
-
-
-@functools.lru_cache(maxsize=4096)
-def _tensor_start(name: str, datatype: str, shape: Shape) -> bytes:
-    return msgspec.json.encode({"name": name, "datatype": datatype, "shape": shape})[:-1] + b","
-
-
-@functools.lru_cache(maxsize=4096)
-def _reply_start(name: str, version: int) -> bytes:
-    return b'"model_name":%b,"model_version":"%d","outputs":[' % (msgspec.json.encode(name), version)
 
 
 def _raw_input(body: Buffer, model: Model) -> Tensor:

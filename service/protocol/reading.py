@@ -1,37 +1,26 @@
-"""A tensor's `data` in JSON, both ways, without a Python object for each number."""
+"""Reads a tensor's `data` from JSON, without a Python object for each number."""
 
 import contextvars
 import decimal
 import functools
-import itertools
 import math
-import operator
-import re
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
-import orjson
 import simdjson
 
 from runtime.errors import InvalidError
-from runtime.tensors import DTYPES, FLOATS, MAX_RANK, Array, Shape, Tensor, checked_count, pack_strings
+from runtime.tensors import DTYPES, FLOATS, Array, Shape, Tensor, checked_count, pack_strings
+from service.protocol.json_text import PIECE_BYTES, STAND_INS, in_pieces, split_at_strings
+from service.protocol.nesting import NOT_STRUCTURE, check_nesting, miscount
 
 Text = bytes | msgspec.Raw
 
-# No fast parser reads NaN or Infinity. These stand in for them: well-formed, but beyond any float.
-_STAND_INS = {b"NaN": b"7e77777770", b"Infinity": b"7e77777779"}
-_REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_STRING = re.compile(rb'("%b)' % _REST_OF_STRING.pattern, re.DOTALL)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
-# The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
-_PIECE_BYTES = 1 << 18
-_PIECE_ELEMENTS = 1 << 17
 _SHORT_COUNT, _SHORT_BYTES = 96, 4096
-_N = ord("n")
 
 # simdjson's code for the widest type of each kind, and numpy's.
 _WIDE = {
@@ -70,18 +59,6 @@ class _Parsers(threading.local):
 _parsers = _Parsers()
 
 
-def with_stand_ins(document: bytes) -> bytes:
-    if not any(word in document for word in _STAND_INS):
-        return document
-    pieces = []
-    for piece in _pieces(document):
-        parts = _split_at_strings(piece)
-        for word, stand_in in _STAND_INS.items():
-            parts[::2] = [part.replace(word, stand_in) for part in parts[::2]]
-        pieces.append(b"".join(parts))
-    return b"".join(pieces)
-
-
 @functools.lru_cache(maxsize=1024)
 def _short_form(
     datatype: str, shape: Shape
@@ -107,12 +84,12 @@ def read(name: str, datatype: str, shape: Shape, text: Text) -> Tensor:
     count, text = checked_count(name, datatype, shape), bytes(text)
     if datatype == "BYTES":
         return Tensor(name, datatype, shape, _read_strings(name, shape, count, text))
-    if text.rfind(b"[") == 0 and len(text) <= _PIECE_BYTES:
+    if text.rfind(b"[") == 0 and len(text) <= PIECE_BYTES:
         data = _read_numbers(name, datatype, text).tobytes()
     else:
         data = _read_in_pieces(name, datatype, shape, count, text)
     if len(data) != count * DTYPES[datatype].itemsize:
-        raise _miscount(name, shape, len(data) // DTYPES[datatype].itemsize)
+        raise miscount(name, shape, len(data) // DTYPES[datatype].itemsize)
     return Tensor(name, datatype, shape, data)
 
 
@@ -125,7 +102,7 @@ def read_unchecked(
         raise InvalidError(f"input '{name}' is BYTES, but its data holds no strings")
     view, parts, missing_bytes = memoryview(text), [], size_bytes
     while start <= end and missing_bytes > 0:
-        stop = text.find(b",", start + _PIECE_BYTES, end)
+        stop = text.find(b",", start + PIECE_BYTES, end)
         stop = end if stop < 0 else stop
         parts.append(
             _narrowed(name, datatype, _parsed(datatype, b"".join((b"[", view[start:stop], b"]")))).data
@@ -137,64 +114,19 @@ def read_unchecked(
     return Tensor(name, datatype, shape, b"".join(parts))
 
 
-def write(tensor: Tensor) -> bytes:
-    """Flat JSON, with NaN and Infinity spelt as Triton does."""
-    datatype = tensor.datatype
-    if datatype == "BYTES":
-        return msgspec.json.encode([element.decode() for element in tensor.strings()])
-    array = np.frombuffer(tensor.data, DTYPES[datatype])
-    if len(array) > _PIECE_ELEMENTS:
-        return _write_in_pieces(array)
-    if datatype == "BF16":
-        array = array.astype(np.float32)
-    text = orjson.dumps(array, None, orjson.OPT_SERIALIZE_NUMPY)
-    return _spell_non_finite(text, array) if _N in text else text
-
-
-def _write_in_pieces(array: Array) -> bytes:
-    pieces = (array[start : start + _PIECE_ELEMENTS] for start in range(0, len(array), _PIECE_ELEMENTS))
-    return b"[%b]" % b",".join([memoryview(write(Tensor.of("", piece)))[1:-1] for piece in pieces])
-
-
-def _spell_non_finite(text: bytes, array: Array) -> bytes:
-    """orjson has written each of them as null."""
-    odd = array[~np.isfinite(array)]
-    words = np.where(np.isnan(odd), b"NaN", np.where(odd > 0, b"Infinity", b"-Infinity")).tolist()
-    return b"".join(itertools.chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
-
-
-def _pieces(text: bytes) -> Iterator[bytes]:
-    """Each ends before a comma or after a string, so no value is cut in two."""
-    start = 0
-    while (end := text.find(b",", start + _PIECE_BYTES)) > 0:
-        piece = text[start:end]
-        if b'"' in piece and piece.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') % 2:
-            rest = _REST_OF_STRING.match(text, end)
-            assert rest is not None
-            piece = text[start : rest.end()]
-        yield piece
-        start += len(piece)
-    yield text[start:]
-
-
-def _split_at_strings(piece: bytes) -> list[bytes]:
-    """The strings are at the odd places."""
-    return _STRING.split(piece) if b'"' in piece else [piece]
-
-
 def _read_in_pieces(name: str, datatype: str, shape: Shape, count: int, text: bytes) -> bytes:
     if b'"' in text or b"{" in text:
         raise InvalidError(f"input '{name}' is {datatype}, but its data holds a string or an object")
     if text.rfind(b"[") > 0:
-        structure = b"".join(piece.translate(None, _NOT_STRUCTURE) for piece in _pieces(text))
-        _check_nesting(name, shape, structure, count)
+        structure = b"".join(piece.translate(None, NOT_STRUCTURE) for piece in in_pieces(text))
+        check_nesting(name, shape, structure, count)
     parts, size_bytes, item_bytes = [], 0, DTYPES[datatype].itemsize
-    for piece in _pieces(text):
+    for piece in in_pieces(text):
         if piece := piece.translate(None, b"[]").strip(b", \t\r\n"):
             parts.append(_read_numbers(name, datatype, b"[%b]" % piece).tobytes())
             size_bytes += len(parts[-1])
         if size_bytes > count * item_bytes:
-            raise _miscount(name, shape, text.count(b",") + 1)
+            raise miscount(name, shape, text.count(b",") + 1)
     return b"".join(parts)
 
 
@@ -240,7 +172,7 @@ def _narrowed(name: str, datatype: str, values: Array) -> Array:
 
 def _read_exactly(name: str, datatype: str, text: bytes) -> Array:
     """For what simdjson refuses: 1.0 as an integer, non-finite numbers, and mistakes, which are named."""
-    for word, stand_in in _STAND_INS.items():
+    for word, stand_in in STAND_INS.items():
         text = text.replace(stand_in, word)
     tokens, wide = text[1:-1].split(b","), _WIDE[datatype][1]
     if datatype not in FLOATS:
@@ -275,15 +207,15 @@ def _integer(name: str, datatype: str, token: bytes) -> int:
 
 
 def _read_strings(name: str, shape: Shape, count: int, text: bytes) -> bytes:
-    if len(text) <= _PIECE_BYTES:
+    if len(text) <= PIECE_BYTES:
         try:
             if len(flat := _decode_strings(text)) == count:
                 return pack_strings([each.encode() for each in flat])
         except (msgspec.DecodeError, UnicodeDecodeError):
             pass
     packed, between, found = [], [], 0
-    for piece in _pieces(text):
-        parts = _split_at_strings(piece)
+    for piece in in_pieces(text):
+        parts = split_at_strings(piece)
         between.append(b"".join(parts[::2]).translate(None, b" \t\r\n"))
         if between[-1].translate(None, b"[],"):
             raise InvalidError(f"input '{name}' is BYTES, but its data holds something other than strings")
@@ -294,49 +226,10 @@ def _read_strings(name: str, shape: Shape, count: int, text: bytes) -> bytes:
         packed.append(pack_strings([each.encode() for each in strings]))
         found += len(strings)
     if (structure := b"".join(between)).rfind(b"[") > 0:
-        _check_nesting(name, shape, structure, count)
+        check_nesting(name, shape, structure, count)
     if found != count:
-        raise _miscount(name, shape, found)
+        raise miscount(name, shape, found)
     return b"".join(packed)
-
-
-def _check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None:
-    """`structure` is the data's brackets and commas. Its first lists give the sizes that all must have."""
-    depth = len(structure) - len(structure.lstrip(b"["))
-    if depth > MAX_RANK:
-        raise InvalidError(f"input '{name}' is nested {depth} deep; the limit is {MAX_RANK}")
-    expected, sizes = b"", []
-    for level in range(1, depth + 1):
-        length = structure.find(b"]" * level) + level - (depth - level)
-        sizes.append(max(1, (length - 1) // (len(expected) + 1)))
-        expected = b"[%b%b]" % ((expected + b",") * (sizes[-1] - 1), expected)
-    if structure != expected:
-        raise _ragged(name, shape)
-    if count:
-        _check_sizes(name, shape, sizes[::-1], count)
-
-
-def _check_sizes(name: str, shape: Shape, sizes: list[int], count: int) -> None:
-    """Nesting may leave axes joined, as in one flat list for each row, but must not cut across one."""
-    if math.prod(sizes) != count:
-        raise _miscount(name, shape, math.prod(sizes))
-    if count and not {*itertools.accumulate(sizes, operator.mul)} <= {
-        1,
-        *itertools.accumulate(shape, operator.mul),
-    }:
-        raise InvalidError(f"input '{name}' has shape {list(shape)}, but its data is nested as {sizes}")
-
-
-def _ragged(name: str, shape: Shape) -> InvalidError:
-    return InvalidError(
-        f"input '{name}' has shape {list(shape)}, but its data is ragged: nested lists differ in length"
-    )
-
-
-def _miscount(name: str, shape: Shape, found: int) -> InvalidError:
-    return InvalidError(
-        f"input '{name}' has {found} values, but its shape {list(shape)} needs {math.prod(shape)}"
-    )
 
 
 def _misfit(name: str, datatype: str, value: str) -> InvalidError:

@@ -1,27 +1,25 @@
-"""What can be set on a version while it serves: batching, the example, and state with its sequences."""
+"""A version's state setting, and its open sequences."""
 
 import asyncio
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from fastapi import Request, Response
 
-from runtime.errors import InvalidError, NotFoundError
+from runtime.errors import NotFoundError
 from runtime.graphs.state import zeros
-from runtime.models import examples
 from runtime.models.binding import Binder
 from runtime.models.loading import Version
-from runtime.models.model import Batching, State, StateLink
+from runtime.models.model import State, StateLink
 from runtime.request import SequenceId
 from runtime.tensors import Shape, StoredTensor, Tensor
 from service.access import Need
-from service.http import bodies, codec
+from service.http import bodies, decoding, encoding
 from service.http.bodies import json_response
-from service.http.routes.common import Routes, Served, runtime_of, target_of
-from service.http.routes.inference import head_of
-from service.protocol import values
+from service.http.routes.common import Routes, Served, runtime_of
+from service.protocol import reading, writing
 from service.protocol.request import check_counts
 
 route = Routes("settings")
@@ -45,65 +43,6 @@ class StateSetting(msgspec.Struct, forbid_unknown_fields=True):
     idle_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] | None = None
 
 
-async def read_example(request: Request, served: Version) -> list[Tensor] | None:
-    """The inputs of the inference request in the body, if there is one."""
-    head = head_of(request, target_of(request), bodies.MAX_EXAMPLE_BYTES)
-    body = await bodies.read(request, head.max_bytes)
-    return None if bodies.is_blank(body) else (await asyncio.to_thread(head.decode, body, served.base)).inputs
-
-
-@route("GET", "M/batching", Need.API)
-async def batching(served: Served) -> Response:
-    """`merging` says whether requests share runs, and `reason` why."""
-    model = served.model
-    merging, reason = model.merging()
-    padding = merging and model.confirmed and model.rows.padding is not None
-    facts = {
-        "merging": merging,
-        "reason": reason,
-        "padding": padding,
-        "fixed_batch_size": model.rows.fixed_rows,
-    }
-    return json_response(msgspec.structs.asdict(model.batching) | facts)
-
-
-@route("PATCH", "M/batching", Need.ADMIN, Batching)
-async def change_batching(request: Request, served: Served) -> Response:
-    """Takes effect at the next batch. A `max_batch_size` of null lets the measured cost decide."""
-    fields = await bodies.read_json(request, dict[str, Any])
-    # What GET adds may be sent back with the rest.
-    changes = {
-        field: int(value) if isinstance(value, float) and value.is_integer() else value
-        for field, value in fields.items()
-        if field not in ("merging", "reason", "padding", "fixed_batch_size")
-        and (value is not None or field == "max_batch_size")
-    }
-    await runtime_of(request).library.change(served, "batching", changes)
-    return await batching(served)
-
-
-@route("PUT", "M/example", Need.ADMIN, codec.Body)
-async def set_example(request: Request, served: Served) -> Response:
-    """Keeps a request for warm-up, for confirming that rows are independent, for profiles and the console."""
-    inputs = await read_example(request, served)
-    if inputs is None:
-        raise InvalidError("the body is empty; expected an inference request")
-    await runtime_of(request).library.change(served, "example", [StoredTensor.copy(each) for each in inputs])
-    return await batching(served)
-
-
-@route("GET", "M/example", Need.API)
-async def example(served: Served) -> Response:
-    """The stored example, or else generated inputs, as an inference request."""
-    model, visible = served.base, [spec for spec in served.base.inputs if not spec.hidden]
-    inputs: Any = served.settings.example
-    if inputs is None and served.warm_up is not None and all(spec.model_shape is None for spec in visible):
-        inputs = [each for each in served.warm_up if each.name in {spec.name for spec in visible}]
-    if inputs is None:
-        inputs = await asyncio.to_thread(next, examples.guesses(visible, model.rows), [])
-    return Response(await asyncio.to_thread(codec.encode_request, inputs), media_type="application/json")
-
-
 @route("GET", "M/state", Need.ADMIN)
 async def state(request: Request, served: Served) -> Response:
     """The setting, and the open sequences."""
@@ -115,7 +54,10 @@ async def state(request: Request, served: Served) -> Response:
                 {
                     "input": link.input,
                     "output": link.output,
-                    "initial": {"shape": link.initial.shape, "data": msgspec.Raw(values.write(link.initial))},
+                    "initial": {
+                        "shape": link.initial.shape,
+                        "data": msgspec.Raw(writing.write(link.initial)),
+                    },
                 }
                 for link in setting.links
             ],
@@ -153,7 +95,7 @@ async def sequence_state(request: Request, served: Served, sequence_id: str) -> 
         served.base.name, _open_id(request, served, sequence_id)
     )
     return Response(
-        await asyncio.to_thread(codec.encode_request, sequence.tensors), media_type="application/json"
+        await asyncio.to_thread(encoding.encode_request, sequence.tensors), media_type="application/json"
     )
 
 
@@ -177,9 +119,9 @@ def _initial(link: Link, binder: Binder) -> StoredTensor:
     if text in (b"", b"null", b'"zeros"'):
         return blank
     if text.startswith(b"{"):
-        given = codec.parse_json(text, msgspec.json.Decoder(Initial, strict=False))
+        given = decoding.parse_json(text, msgspec.json.Decoder(Initial, strict=False))
         return StoredTensor.copy(
-            values.read(
+            reading.read(
                 spec.name,
                 spec.datatype,
                 blank.shape if given.shape is None else given.shape,
@@ -187,9 +129,9 @@ def _initial(link: Link, binder: Binder) -> StoredTensor:
             )
         )
     if text.startswith(b"["):
-        return StoredTensor.copy(values.read(spec.name, spec.datatype, blank.shape, text))
+        return StoredTensor.copy(reading.read(spec.name, spec.datatype, blank.shape, text))
     return StoredTensor.copy(
         Tensor.of(
-            spec.name, np.broadcast_to(values.read(spec.name, spec.datatype, (), text).array(), blank.shape)
+            spec.name, np.broadcast_to(reading.read(spec.name, spec.datatype, (), text).array(), blank.shape)
         )
     )

@@ -1,0 +1,66 @@
+"""Describes any model as a Triton config."""
+
+from typing import Any
+
+from runtime.models.model import Model
+from runtime.tensors import (
+    TensorSpec,
+)
+from runtime.triton.schema import Config, new_config_class
+
+# What clients are told where the limit follows the measured cost.
+REPORTED_BATCH_SIZE = 256
+
+
+def describe(model: Model, given: Config | None) -> Config:
+    """The model's config as it is served: what was given, completed from the model."""
+    config = new_config_class()()
+    if given is not None:
+        config.CopyFrom(given)
+    config.name = model.name
+    config.platform, config.backend = (
+        ("ensemble", "") if model.pipeline else ("onnxruntime_onnx", "onnxruntime")
+    )
+    # perf_analyzer cannot fill an input that has nothing but a batch axis.
+    has_bare_input = any(spec.shape == (-1,) and not spec.hidden for spec in model.inputs)
+    batched = model.batched and (config.max_batch_size > 0 or not has_bare_input)
+    config.max_batch_size = (model.batching.max_batch_size or REPORTED_BATCH_SIZE) if batched else 0
+    if not model.pipeline:
+        config.default_model_filename = config.default_model_filename or "model.onnx"
+    for listed, specs in ((config.input, model.inputs), (config.output, model.outputs)):
+        named = {each.name: each for each in listed}
+        for spec in specs:
+            if spec.name in named or not spec.hidden:
+                entry = named[spec.name] if spec.name in named else listed.add(name=spec.name)
+                _describe_tensor(entry, spec, batched)
+    if not config.HasField("version_policy"):
+        config.version_policy.latest.num_versions = 1
+        if given is None:
+            config.version_policy.all.SetInParent()
+    if model.pipeline:
+        del config.ensemble_scheduling.step[:]
+        for step in model.pipeline.steps:
+            config.ensemble_scheduling.step.add(
+                model_name=step.model,
+                model_version=step.version or -1,
+                input_map=step.inputs,
+                output_map=step.outputs,
+            )
+    elif model.state:
+        config.sequence_batching.max_sequence_idle_microseconds = int(model.state.idle_seconds * 1e6)
+    elif config.HasField("dynamic_batching") or (
+        batched and model.merging()[0] and not config.HasField("sequence_batching")
+    ):
+        config.dynamic_batching.max_queue_delay_microseconds = int(model.batching.max_queue_delay_ms * 1000)
+    return config
+
+
+def _describe_tensor(entry: Any, spec: TensorSpec, batched: bool) -> None:
+    entry.data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
+    dims = (-1,) if spec.shape is None else spec.shape[batched:]
+    entry.dims[:] = dims or [1]
+    if spec.model_shape is not None or not dims:
+        entry.reshape.SetInParent()
+        entry.reshape.shape[:] = (spec.model_shape or ())[batched:]
+    if spec.optional and hasattr(entry, "optional"):
+        entry.optional = True

@@ -1,0 +1,47 @@
+"""A version's example request."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request, Response
+
+from runtime.errors import InvalidError
+from runtime.models import examples
+from runtime.models.loading import Version
+from runtime.tensors import StoredTensor, Tensor
+from service.access import Need
+from service.http import bodies, decoding, encoding
+from service.http.routes.batching import batching
+from service.http.routes.common import Routes, Served, runtime_of, target_of
+from service.http.routes.inference import head_of
+
+route = Routes("settings")
+
+
+async def read_example(request: Request, served: Version) -> list[Tensor] | None:
+    """The inputs of the inference request in the body, if there is one."""
+    head = head_of(request, target_of(request), bodies.MAX_EXAMPLE_BYTES)
+    body = await bodies.read(request, head.max_bytes)
+    return None if bodies.is_blank(body) else (await asyncio.to_thread(head.decode, body, served.base)).inputs
+
+
+@route("PUT", "M/example", Need.ADMIN, decoding.Body)
+async def set_example(request: Request, served: Served) -> Response:
+    """Keeps a request for warm-up, for confirming that rows are independent, for profiles and the console."""
+    inputs = await read_example(request, served)
+    if inputs is None:
+        raise InvalidError("the body is empty; expected an inference request")
+    await runtime_of(request).library.change(served, "example", [StoredTensor.copy(each) for each in inputs])
+    return await batching(served)
+
+
+@route("GET", "M/example", Need.API)
+async def example(served: Served) -> Response:
+    """The stored example, or else generated inputs, as an inference request."""
+    model, visible = served.base, [spec for spec in served.base.inputs if not spec.hidden]
+    inputs: Any = served.settings.example
+    if inputs is None and served.warm_up is not None and all(spec.model_shape is None for spec in visible):
+        inputs = [each for each in served.warm_up if each.name in {spec.name for spec in visible}]
+    if inputs is None:
+        inputs = await asyncio.to_thread(next, examples.guesses(visible, model.rows), [])
+    return Response(await asyncio.to_thread(encoding.encode_request, inputs), media_type="application/json")

@@ -1,0 +1,49 @@
+"""Checks that nested JSON lists are in step with a tensor's shape."""
+
+import itertools
+import math
+import operator
+
+from runtime.errors import InvalidError
+from runtime.tensors import MAX_RANK, Shape
+
+NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+
+
+def check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None:
+    """`structure` is the data's brackets and commas. Its first lists give the sizes that all must have."""
+    depth = len(structure) - len(structure.lstrip(b"["))
+    if depth > MAX_RANK:
+        raise InvalidError(f"input '{name}' is nested {depth} deep; the limit is {MAX_RANK}")
+    expected, sizes = b"", []
+    for level in range(1, depth + 1):
+        length = structure.find(b"]" * level) + level - (depth - level)
+        sizes.append(max(1, (length - 1) // (len(expected) + 1)))
+        expected = b"[%b%b]" % ((expected + b",") * (sizes[-1] - 1), expected)
+    if structure != expected:
+        raise _ragged(name, shape)
+    if count:
+        _check_sizes(name, shape, sizes[::-1], count)
+
+
+def _check_sizes(name: str, shape: Shape, sizes: list[int], count: int) -> None:
+    """Nesting may leave axes joined, as in one flat list for each row, but must not cut across one."""
+    if math.prod(sizes) != count:
+        raise miscount(name, shape, math.prod(sizes))
+    if count and not {*itertools.accumulate(sizes, operator.mul)} <= {
+        1,
+        *itertools.accumulate(shape, operator.mul),
+    }:
+        raise InvalidError(f"input '{name}' has shape {list(shape)}, but its data is nested as {sizes}")
+
+
+def _ragged(name: str, shape: Shape) -> InvalidError:
+    return InvalidError(
+        f"input '{name}' has shape {list(shape)}, but its data is ragged: nested lists differ in length"
+    )
+
+
+def miscount(name: str, shape: Shape, found: int) -> InvalidError:
+    return InvalidError(
+        f"input '{name}' has {found} values, but its shape {list(shape)} needs {math.prod(shape)}"
+    )
