@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 32 << 20
 
 
 def cores() -> list[int]:
@@ -35,17 +36,20 @@ def memory_bytes(root: Path = _CGROUPS) -> int:
     return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
 
 
-def settle_collector() -> None:
-    """Called once start-up is over. Requests make few cycles, so looking for them often only costs time."""
+def settle() -> None:
+    """Called by a serving process once start-up is over."""
+    # Requests make few cycles, so looking for them often only costs time.
     gc.freeze()
     gc.set_threshold(20_000)
+    release_freed_memory()
+    keep_freed_memory(_KEPT_BYTES)
 
 
-def keep_freed_memory() -> None:
-    """For a short-lived process: reusing freed pages costs far less than faulting new ones in."""
+def keep_freed_memory(size_bytes: int = (1 << 31) - 1) -> None:
+    """Has the allocator reuse blocks up to this size: faulting fresh pages in costs more than filling them."""
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
-        tune(_M_MMAP_MAX, 0)
-        tune(_M_TRIM_THRESHOLD, -1)
+        tune(_M_MMAP_THRESHOLD, size_bytes)
+        tune(_M_TRIM_THRESHOLD, size_bytes)
 
 
 def release_freed_memory() -> None:

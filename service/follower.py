@@ -58,7 +58,7 @@ class Follower:
         app = follower_app(front, Proxy(supervisor_address))
         self._serving = listen(front, app, self._answer_grpc, self._listening, self._stop)
         self._background.every(1, self._executor.pool.trim)
-        host.settle_collector()
+        host.settle()
 
     def publish(self, model: Model) -> None:
         self._executor.publish(model)

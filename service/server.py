@@ -92,7 +92,7 @@ async def _listen(
         log.info("listening for gRPC on %s:%d", _shown(settings.host), port)
     # Without scrapes, this is what drops the counts of models that are gone.
     background.every(30, lambda: totals.collect(runtime))
-    host.settle_collector()
+    host.settle()
     log.info("listening on %s with %s", url, ", ".join(each.device.name for each in runtime.devices))
     if settings.runtime.demo:
         print(_demo_lines(url, bool(settings.api_key)), flush=True)

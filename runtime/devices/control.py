@@ -37,7 +37,7 @@ def main(connection: socket.socket, listener: socket.socket) -> None:
         target=asyncio.run, args=[control.listen(connection)], name="control", daemon=True
     ).start()
     worker = started.get()
-    host.settle_collector()
+    host.settle()
     try:
         worker.serve()
     except BaseException:

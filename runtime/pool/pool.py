@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from runtime import errors
+from runtime import errors, host
 from runtime.batching import merging
 from runtime.devices.messages import Job, Report
 from runtime.graphs.layouts import Conversion
@@ -49,6 +49,7 @@ class Pool:
     def __init__(self, settings: PoolSettings, ran: Callable[[str, Report], None]) -> None:
         self.settings = settings
         self._ids = itertools.count(1)
+        self._is_busy = self._was_busy = False
         self._quarantine = Quarantine()
         # Hears the key of each model that this process puts in quarantine, to tell the other processes.
         self.quarantined: Callable[[int], None] = lambda _: None
@@ -123,6 +124,10 @@ class Pool:
                 table.pop(key, None)
 
     async def trim(self) -> None:
+        """Gives back the memory that a burst took. Called every second."""
+        if self._was_busy and not self._is_busy:
+            host.release_freed_memory()
+        self._was_busy, self._is_busy = self._is_busy, False
         for link in self._all:
             link.trim()
 
@@ -133,7 +138,7 @@ class Pool:
                 ticket.fail(errors.UnavailableError("the server is shutting down"))
 
     def _queue(self, job: Job, rows: int, devices: tuple[str, ...], options: Options, done: Done) -> Ticket:
-        size_bytes = 0
+        self._is_busy, size_bytes = True, 0
         for each in job.inputs:
             size_bytes += len(each.data)
         if size_bytes > _MAX_JOB_BYTES:
