@@ -46,7 +46,7 @@ def settle() -> None:
 
 
 def keep_freed_memory(size_bytes: int = (1 << 31) - 1) -> None:
-    """Has the allocator reuse blocks up to this size: faulting fresh pages in costs more than filling them."""
+    """Has the allocator reuse blocks up to this size: getting fresh pages costs more than filling them."""
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
         tune(_M_MMAP_THRESHOLD, size_bytes)
         tune(_M_TRIM_THRESHOLD, size_bytes)

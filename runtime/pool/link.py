@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _UNKNOWN_ROW_SECONDS = 0.001
 _SHARES_CORE = host.cpu_count() == 1
 # With a core of its own the worker could be running meanwhile, so it is kept waiting less.
-_GATHER_SECONDS = 0.0005 if _SHARES_CORE else 0.0001
+_GATHER_SECONDS = 0.005 if _SHARES_CORE else 0.0001
 
 
 class Ticket(msgspec.Struct, eq=False, gc=False):
@@ -198,13 +198,13 @@ class Link(asyncio.Protocol):
 
     def _flush_soon(self) -> None:
         self._flushing = True
-        self._loop.call_soon(self._flush_when_quiet, time.monotonic() + _GATHER_SECONDS, 0)
+        self._loop.call_soon(self._flush_when_quiet, time.monotonic(), 0)
 
-    def _flush_when_quiet(self, deadline: float, seen: int) -> None:
+    def _flush_when_quiet(self, began: float, seen: int) -> None:
         """While requests keep coming, reading on for a moment spares the worker a message and a run."""
         gathered = len(self._outbox.jobs)
-        if gathered > seen and time.monotonic() < deadline:
-            self._loop.call_soon(self._flush_when_quiet, deadline, gathered)
+        if gathered > seen and time.monotonic() - began < _GATHER_SECONDS:
+            self._loop.call_soon(self._flush_when_quiet, began, gathered)
         else:
             self._flush()
 

@@ -11,7 +11,7 @@ from runtime import errors
 from runtime.tensors import Buffer
 from service.access import Need
 from service.grpc.connection import Connection
-from service.grpc.inference import Inference, Reply
+from service.grpc.inference import Inference, Reply, field_start
 from service.grpc.methods import HEALTH_CHECK, NEEDS, SERVICE
 from service.grpc.rpc import Rpc, UnimplementedError
 from service.http import compression
@@ -20,6 +20,9 @@ from service.http import compression
 Answerer = Callable[[str, bytes], Awaitable[bytes]]
 
 _WATCH_SECONDS = 0.1
+_FINAL = messages.ModelInferResponse(
+    parameters={"triton_final_response": {"bool_param": True}}
+).SerializeToString()
 
 
 def route(
@@ -85,7 +88,7 @@ class _Infer(_Single):
         self.work = None  # It refers back to this call, and only the collector would free the two.
         if isinstance(reply, errors.OpserveError):
             return self.finish(reply)
-        self.send(reply.SerializeToString())
+        self.send(*reply)
         self.finish()
 
 
@@ -111,9 +114,9 @@ class _Unary(_Single):
     def cancel(self) -> None:
         """A load or an unload that has begun runs to its end, as over HTTP."""
 
-    def send(self, payload: bytes) -> None:
+    def send(self, *parts: Buffer) -> None:
         if self.stream.stream_id in self.connection.calls:
-            super().send(payload)
+            super().send(*parts)
 
 
 class _Watch(_Unary):
@@ -180,20 +183,17 @@ class _InferStream(Rpc):
         while self._order and self._order[0] in self._replies:
             call = self._order.popleft()
             self.connection.count_unanswered(-1)
-            self.send(_in_band(call.id, self._replies.pop(call)))
+            self.send(*_in_band(call.id, self._replies.pop(call)))
         if self._has_ended:
             self.ended()
 
 
-def _in_band(request_id: str, reply: Reply) -> bytes:
+def _in_band(request_id: str, reply: Reply) -> list[Buffer]:
+    wrapper = messages.ModelStreamInferResponse
     if isinstance(reply, errors.OpserveError):
-        wrapped = messages.ModelStreamInferResponse(
-            error_message=str(reply), infer_response={"id": request_id}
-        )
-    else:
-        reply.parameters["triton_final_response"].bool_param = True
-        wrapped = messages.ModelStreamInferResponse(infer_response=reply)
-    return bytes(wrapped.SerializeToString())
+        return [wrapper(error_message=str(reply), infer_response={"id": request_id}).SerializeToString()]
+    parts = [*reply, _FINAL]
+    return [field_start(wrapper.INFER_RESPONSE_FIELD_NUMBER, sum(map(len, parts))), *parts]
 
 
 _OWN_KINDS: dict[str, type[Rpc]] = {

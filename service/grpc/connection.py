@@ -20,6 +20,7 @@ _WINDOW_BYTES = 16 << 20
 _WIDER_WINDOWS = struct.pack(">xHBBIHI", 6, 4, 0, 0, 4, _WINDOW_BYTES) + struct.pack(
     ">xHBBII", 4, 8, 0, 0, _WINDOW_BYTES
 )
+_CONTROL_EVENTS = (zttp.WindowUpdate, zttp.Ping, zttp.Settings)
 _LAST_STREAM = (1 << 31) - 1
 # A connection is not read further while this many of its requests are unanswered.
 _MAX_UNANSWERED = 256
@@ -46,7 +47,7 @@ class Connection(asyncio.Protocol):
         self._connections = cast(set["Connection"], server_state.connections)
         self._loop = asyncio.get_running_loop()
         self._is_flushing = self._is_closing = self._is_paused = False
-        self._unanswered = 0
+        self._unanswered = self._unacknowledged_bytes = 0
         self._progress = Progress(front.settings.client_timeout_seconds)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -64,21 +65,26 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._progress.moved_bytes += len(data)
+        self._unacknowledged_bytes += len(data)
+        has_data = False
         try:
             self.http2.receive_data(data)
             while (event := self.http2.next_event()) is not zttp.NEED_DATA:
+                has_data |= type(event) is zttp.Data
                 if type(event) is zttp.Request:
                     self._open(event)
                 elif type(event) is zttp.ConnectionClosed:
                     return self._transport.close()
-                elif type(event) is not zttp.WindowUpdate and (
-                    call := self.calls.get(getattr(event, "stream_id", 0))
-                ):
+                elif type(event) in _CONTROL_EVENTS:
+                    self.flush_soon()
+                elif call := self.calls.get(getattr(event, "stream_id", 0)):
                     self._pass_on(event, call)
         except zttp.ProtocolError:
             self._flush()
             return self._transport.close()
-        self._flush()
+        # zttp refills the windows after every frame of data. They are wide, so that can wait for a reply.
+        if not has_data or self._unacknowledged_bytes > _WINDOW_BYTES // 16:
+            self._flush()
 
     def pause_writing(self) -> None:
         self._is_paused = True
@@ -161,7 +167,7 @@ class Connection(asyncio.Protocol):
         call.cancel()
 
     def _flush(self) -> None:
-        self._is_flushing = False
+        self._is_flushing, self._unacknowledged_bytes = False, 0
         if self._transport.is_closing():
             return
         self.take_output()

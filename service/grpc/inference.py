@@ -1,5 +1,6 @@
 """An inference over gRPC: messages to tensors and back."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,13 +10,15 @@ from tritonclient.grpc import service_pb2 as messages
 
 from runtime.errors import InvalidError, OpserveError
 from runtime.models.model import Model
-from runtime.tensors import DTYPES, Buffer, Tensor, checked_count, from_binary, pack_strings
+from runtime.tensors import DTYPES, Buffer, Shape, Tensor, checked_count, form_of, from_binary, pack_strings
 from service.dataplane import LARGE_BYTES, Call, Dataplane
 from service.protocol.request import InferRequest, assemble, check_counts, parse_version, refuse_shared_memory
 from service.reporting import Timeline
 
-# A ModelInferResponse or an error.
-Reply = Any
+# A ModelInferResponse in parts, or an error. Serialized messages merge when they are joined, so tensors
+# need not be copied into a message and out again.
+Reply = list[Buffer] | OpserveError
+_RAW_OUTPUT_FIELD = messages.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
 # The field of `contents` that holds each datatype, and that field's own type.
 _CONTENTS = {
@@ -44,7 +47,23 @@ def parse(kind: Any, payload: Buffer) -> Any:
         raise InvalidError(f"the message is not a {kind.__name__}") from None
 
 
-class Inference(Call[Any]):
+def field_start(number: int, length: int) -> bytes:
+    """What stands before the content of a bytes or message field with a number below 16."""
+    start = bytearray([number << 3 | 2])
+    while length > 127:
+        start.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*start, length])
+
+
+@functools.lru_cache(maxsize=4096)
+def _reply_start(name: str, version: int, *forms: tuple[str, str, Shape]) -> bytes:
+    outputs = [{"name": output, "datatype": datatype, "shape": shape} for output, datatype, shape in forms]
+    reply = messages.ModelInferResponse(model_name=name, model_version=str(version), outputs=outputs)
+    return bytes(reply.SerializeToString())
+
+
+class Inference(Call[list[Buffer]]):
     __slots__ = ("_is_large", "_message", "_respond", "id")
 
     def __init__(
@@ -92,12 +111,13 @@ class Inference(Call[Any]):
         outputs = [(each.name, parameters_of(each.parameters)) for each in message.outputs]
         return assemble(message.id, parameters_of(message.parameters), inputs, input_parameters, outputs)
 
-    def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> Any:
-        reply = messages.ModelInferResponse(model_name=name, model_version=str(version), id=request.id)
+    def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> list[Buffer]:
+        parts: list[Buffer] = [_reply_start(name, version, *map(form_of, outputs))]
+        if request.id:
+            parts.append(messages.ModelInferResponse(id=request.id).SerializeToString())
         for each in outputs:
-            reply.outputs.add(name=each.name, datatype=each.datatype, shape=each.shape)
-            reply.raw_output_contents.append(bytes(each.data))
-        return reply
+            parts += field_start(_RAW_OUTPUT_FIELD, len(each.data)), each.data
+        return parts
 
     def deliver(self, reply: Reply, timeline: Timeline | None) -> None:
         self._respond(self, reply)

@@ -19,7 +19,6 @@ _OK = [(b"grpc-status", b"0")]
 _PREFIX = struct.Struct(">BI")
 _SPELT_OUT = "".join(chr(code) for code in range(32, 127) if chr(code) != "%")
 _FRAME_BYTES = 16 << 10
-_FIRST_BYTES = _FRAME_BYTES - _PREFIX.size
 
 
 class Rpc:
@@ -56,15 +55,18 @@ class Rpc:
     def wind_up(self) -> None:
         """The server is stopping; a call that could stay open for ever must now come to its end."""
 
-    def send(self, payload: bytes) -> None:
+    def send(self, *parts: Buffer) -> None:
+        """One message, given in parts."""
+        stream, size = self.stream, sum(map(len, parts))
         if not self._has_replied:
             self._has_replied = True
-            self.stream.send_response(200, _HEADERS)
-        self.stream.send_data(_PREFIX.pack(0, len(payload)) + payload[:_FIRST_BYTES])
+            stream.send_response(200, _HEADERS)
+        message = memoryview(b"".join([_PREFIX.pack(0, size), *parts]))
+        stream.send_data(message[:_FRAME_BYTES])
         # A frame at a time, since zttp's buffers are slow to grow.
-        for start in range(_FIRST_BYTES, len(payload), _FRAME_BYTES):
+        for start in range(_FRAME_BYTES, len(message), _FRAME_BYTES):
             self.connection.take_output()
-            self.stream.send_data(memoryview(payload)[start : start + _FRAME_BYTES])
+            stream.send_data(message[start : start + _FRAME_BYTES])
         self.connection.flush_soon()
 
     def finish(self, error: Exception | None = None, status: int | None = None) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from runtime import errors
 from runtime.tensors import Buffer
 from service.http import compression, decoding
-from service.http.exchange import Reply
+from service.http.exchange import LENGTH_HEADER, Reply
 from service.http.front import Front
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ MAX_SETTING_BYTES = 1 << 20
 # For the settings that hold tensors.
 MAX_EXAMPLE_BYTES = 64 << 20
 _WRITE_BYTES = 1 << 20
+_HUGE_BYTES = 4 << 20
 
 
 class ReplyResponse(Response):
@@ -65,13 +67,20 @@ def limit_of(request: Request, max_bytes: int | None) -> int:
     return min(limit, max_bytes or limit)
 
 
-async def read(request: Request, max_bytes: int | None = None) -> bytearray:
-    front, body = front_of(request), bytearray()
-    async for chunk in _chunks(request, limit_of(request, max_bytes)):
-        body += chunk
+async def read(request: Request, max_bytes: int | None = None) -> Buffer:
+    front, limit, size = front_of(request), limit_of(request, max_bytes), 0
+    declared = int(request.headers.get("content-length", 0)) if LENGTH_HEADER in request.headers else 0
+    body: bytearray | memoryview = bytearray()
+    async for chunk in _chunks(request, limit):
+        if _HUGE_BYTES < size == len(body) < declared:
+            # numpy asks for huge pages, which fill far faster. They cost nothing until they are written.
+            begun, body = body, np.empty(declared, np.uint8).data
+            body[:size] = begun
+        body[size : size + len(chunk)] = chunk
+        size += len(chunk)
         front.buffered_bytes += len(chunk)
         request.state.buffered_bytes += len(chunk)
-        front.check_room(len(body))
+        front.check_room(size)
     return body
 
 

@@ -120,6 +120,20 @@ def test_a_pipeline_is_checked_when_it_is_defined(server, steps, cause):
     assert server.status("/v2/models/broken") == 404
 
 
+def test_loading_a_pipeline_brings_back_the_steps_that_went_with_it(server, name):
+    server.upload(f"{name}_step", models.plus(1))
+    for pipeline, called in ((f"{name}_inner", f"{name}_step"), (name, f"{name}_inner")):
+        body = {"steps": [step(called, "x", "y")], "outputs": ["y"]}
+        assert server.put(f"/v2/pipelines/{pipeline}", json=body).status_code == 200
+    control, x = f"/v2/repository/models/{name}", {"x": np.float32([[1, 2]])}
+    assert (
+        server.post(f"{control}/unload", json={"parameters": {"unload_dependents": True}}).status_code == 200
+    )
+    assert "unloaded" in error(server.call(f"{name}_step", x), 404)
+    assert server.post(f"{control}/load").status_code == 200
+    assert server.infer(name, x)["y"].tolist() == [[2, 3]]
+
+
 def test_sequences_are_kept_apart_readable_and_never_restart_silently(server, name):
     accumulate(server, name)
 

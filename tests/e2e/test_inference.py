@@ -201,6 +201,8 @@ def test_a_scikit_learn_classifier_with_its_zipmap(server, name):
     expected = [[row[each] for each in classes] for row in direct["output_probability"]]
     np.testing.assert_allclose(served["output_probability"], expected, atol=1e-6)
     assert server.batching(name)["merging"]
+    planned = server.json(f"/v2/models/{name}/plan")["outputs"]
+    assert [(each["datatype"], each["shape"]) for each in planned] == [("BYTES", [-1]), ("FP32", [-1, 3])]
 
 
 def test_what_the_engine_rejects_names_the_node_and_shapes(server, name):
@@ -219,6 +221,31 @@ def test_large_tensors_cross_to_the_worker_and_back(server, name):
             np.testing.assert_array_equal(client.infer(name, binary_inputs({"x": x})).as_numpy("y"), x + 1)
     x = models.floats(500, 1000)
     np.testing.assert_array_equal(server.infer(name, {"x": x})["y"], x + 1)
+
+
+def test_the_same_json_before_other_bytes_gets_other_answers(server, name):
+    server.upload(name, models.parse("(float[N] a, float[M] b) => (float[N] y) { y = Sub(a, b) }"))
+    with triton.InferenceServerClient(server.address) as client:
+        for seed in range(3):
+            a, b = models.floats(5, seed=seed), models.floats(1, seed=seed + 9)
+            np.testing.assert_array_equal(
+                client.infer(name, binary_inputs({"b": b, "a": a})).as_numpy("y"), a - b
+            )
+
+
+def test_a_repeated_binary_request_is_still_checked(server, every_type):
+    entry = {"name": "x", "datatype": "BOOL", "shape": [2], "parameters": {"binary_data_size": 2}}
+
+    def post(kind, data, **changes):
+        text = json.dumps({"inputs": [entry | changes]}).encode()
+        headers = {"Inference-Header-Content-Length": str(len(text))}
+        return server.post(f"/v2/models/identity_{kind}/infer", content=text + data, headers=headers)
+
+    assert post("bool", b"\0\1").json()["outputs"][0]["data"] == [False, True]
+    assert "neither 0 nor 1" in error(post("bool", b"\0\2"), 400)
+    assert post("uint8", b"\0\2", datatype="UINT8").json()["outputs"][0]["data"] == [0, 2]
+    assert "1 bytes are left" in error(post("uint8", b"\0", datatype="UINT8"), 400)
+    assert "1 bytes follow" in error(post("uint8", b"\0\0\0", datatype="UINT8"), 400)
 
 
 def test_server_timing_and_request_ids(server, name):

@@ -64,6 +64,16 @@ def test_every_datatype_as_raw_bytes(served, client):
         np.testing.assert_array_equal(result.as_numpy(f"y_{kind}"), values, strict=True)
 
 
+def test_messages_of_any_length_cross_also_beyond_the_window(served, client):
+    served.upload("long", parse("(uint8[N] x) => (uint8[N] y) { y = Identity(x) }"))
+    reply = stream(client)
+    for length in (0, 127, 128, 16_383, 16_384, 1 << 21, 40 << 20):
+        x = np.random.default_rng(length).integers(0, 256, length, np.uint8)
+        client.async_stream_infer("long", client.inputs({"x": x}), request_id="streamed")
+        for result, request_id in ((reply(), "streamed"), (client.call("long", {"x": x}), "")):
+            assert result.get_response().id == request_id and np.array_equal(result.as_numpy("y"), x)
+
+
 def test_typed_contents(served, channel):
     fields = {"bool": "bool", "string": "bytes", "float": "fp32", "double": "fp64"}
     fields |= {kind: kind if "64" in kind else kind.rstrip("0123456789") for kind in INTEGERS}
