@@ -28,6 +28,10 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 TOLERANCE = 2e-3
 
 
+# Made once, since reading the certificates would count in every timed check.
+TLS = httpx.create_ssl_context()
+
+
 class WrongAnswerError(Exception):
     pass
 
@@ -55,7 +59,7 @@ def prepare(workload: Workload) -> list[Call]:
 
 def check(server: Server, workload: Workload, calls: list[Call], tolerance: float = TOLERANCE) -> None:
     """Sends every call, as many at once as the load will so that merged runs are checked too."""
-    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
+    with httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=TLS) as client:
 
         def check_one(call: Call) -> None:
             result = call_grpc(server, call) if call.path == GRPC_METHOD else _call_http(client, call)

@@ -77,7 +77,9 @@ def export(workload: Workload, repository: Path) -> None:
 
 def manage(server: Server, method: str, path: str, key: str = "", **body: object) -> httpx.Response:
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    reply = httpx.request(method, server.url + path, headers=headers, timeout=600, trust_env=False, **body)
+    reply = httpx.request(
+        method, server.url + path, headers=headers, timeout=600, trust_env=False, verify=calls.TLS, **body
+    )
     if reply.status_code != 200:
         raise calls.WrongAnswerError(f"{method} {path}: {reply.status_code} {reply.text[:200]}")
     return reply

@@ -36,11 +36,14 @@ def memory_bytes(root: Path = _CGROUPS) -> int:
     return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
 
 
+def collect_seldom() -> None:
+    """Called before a process's imports. Neither they nor requests make many cycles."""
+    gc.set_threshold(20_000)
+
+
 def settle() -> None:
     """Called by a serving process once start-up is over."""
-    # Requests make few cycles, so looking for them often only costs time.
     gc.freeze()
-    gc.set_threshold(20_000)
     release_freed_memory()
     keep_freed_memory(_KEPT_BYTES)
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from runtime import host
 from runtime.ipc.peer import Peer
 
 _PR_SET_PDEATHSIG = 1
@@ -63,6 +64,7 @@ def describe_exit(code: int) -> str:
 def enter(main: str, parent: int, descriptors: list[int]) -> None:
     """The first thing that a child runs."""
     die_with(parent)
+    host.collect_seldom()
     resolve(main)(*(socket.socket(fileno=descriptor) for descriptor in descriptors))
 
 

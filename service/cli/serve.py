@@ -8,6 +8,7 @@ import platformdirs
 import typer
 
 from runtime.errors import InvalidError
+from runtime.host import collect_seldom
 
 
 class LogFormat(enum.StrEnum):
@@ -108,6 +109,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serves models over HTTP, and takes more by upload."""
+    collect_seldom()
     import uvloop
 
     from runtime.runtime import RuntimeSettings

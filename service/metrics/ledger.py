@@ -1,23 +1,24 @@
 """One process's counts since they were last collected. Recording only appends; sums are made in bulk."""
 
+import operator
 import struct
 import time
 from collections import defaultdict
 
 import numpy as np
-import numpy.typing as npt
 
 from runtime.devices.messages import Report
 from runtime.errors import OpserveError
 from runtime.models.model import Model
 from runtime.request import Answer
+from runtime.tensors import Array
 from service.status import status_of
 
-Vector = npt.NDArray[np.float64]
+Vector = list[float]
 # What is counted of a model, and its labels.
 Series = tuple[str, tuple[str, ...]]
 # Each with its model's key.
-Delta = list[tuple[int, Series, list[float]]]
+Delta = list[tuple[int, Series, Vector]]
 
 SECONDS_BUCKETS = np.array(
     [1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60]
@@ -32,23 +33,29 @@ _pack_request, _pack_run = struct.Struct(f"{len(STAGES) + 2}d").pack, struct.Str
 _BACKLOG_BYTES = 48 << 10
 
 
-def histogram(values: Vector, buckets: Vector, weights: Vector | None = None) -> Vector:
-    """The count in each bucket and above the last, then the sum. `weights` repeats each value."""
-    vector = np.bincount(buckets.searchsorted(values), weights, len(buckets) + 2).astype(np.float64)
-    vector[-1] = values.sum() if weights is None else values.dot(weights)
-    return vector
+def histograms(values: Array, buckets: Array, weights: Array | None = None) -> list[Vector]:
+    """For each column: the count in each bucket and above the last, then the sum. `weights` repeats rows."""
+    width, columns = len(buckets) + 2, values.shape[1]
+    places = buckets.searchsorted(values) + np.arange(0, columns * width, width)
+    repeats = None if weights is None else weights.repeat(columns)
+    table = np.bincount(places.ravel(), repeats, columns * width).reshape(columns, width).tolist()
+    sums = values.sum(0) if weights is None else weights @ values
+    return [[*counts[:-1], total] for counts, total in zip(table, sums.tolist(), strict=True)]
 
 
 def add(totals: dict[Series, Vector], series: Series, vector: Vector) -> None:
-    combine = np.maximum if series[0] == "last_request" else np.add
-    totals[series] = combine(totals[series], vector) if series in totals else vector
+    if before := totals.get(series):
+        vector = (
+            max(before, vector) if series[0] == "last_request" else list(map(operator.add, before, vector))
+        )
+    totals[series] = vector
 
 
 class Ledger:
     def __init__(self) -> None:
         self._requests: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._runs: defaultdict[tuple[int, str], bytearray] = defaultdict(bytearray)
-        self._failures: defaultdict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._failures: defaultdict[tuple[int, int], Vector] = defaultdict(lambda: [0.0, 0.0])
         self._sums: defaultdict[int, dict[Series, Vector]] = defaultdict(dict)
 
     def succeeded(
@@ -92,23 +99,23 @@ class Ledger:
         for key, device in list(self._runs):
             self._fold_runs(key, device)
         for (key, status), counts in self._failures.items():
-            add(self._sums[key], ("failures", (str(status),)), np.array(counts))
+            add(self._sums[key], ("failures", (str(status),)), counts)
         self._failures.clear()
         sums, self._sums = self._sums, defaultdict(dict)
-        return [(key, series, vector.tolist()) for key, own in sums.items() for series, vector in own.items()]
+        return [(key, series, vector) for key, own in sums.items() for series, vector in own.items()]
 
     def _fold_requests(self, key: int) -> None:
-        *stages, moments, rows = np.frombuffer(self._requests.pop(key)).reshape(-1, len(STAGES) + 2).T
-        for stage, seconds in zip(STAGES, stages, strict=True):
-            add(self._sums[key], (stage, ()), histogram(seconds, SECONDS_BUCKETS))
-        add(self._sums[key], ("rows", ()), np.array([rows.sum()]))
-        add(self._sums[key], ("last_request", ()), moments[-1:] + time.time() - time.monotonic())
+        samples, sums = np.frombuffer(self._requests.pop(key)).reshape(-1, len(STAGES) + 2), self._sums[key]
+        for stage, vector in zip(STAGES, histograms(samples[:, :-2], SECONDS_BUCKETS), strict=True):
+            add(sums, (stage, ()), vector)
+        add(sums, ("rows", ()), [float(samples[:, -1].sum())])
+        add(sums, ("last_request", ()), [float(samples[-1, -2]) + time.time() - time.monotonic()])
 
     def _fold_runs(self, key: int, device: str) -> None:
-        rows, seconds = np.frombuffer(self._runs.pop((key, device))).reshape(-1, 2).T
-        add(self._sums[key], ("run", (device,)), histogram(seconds, SECONDS_BUCKETS))
-        add(self._sums[key], ("batch_rows", (device,)), histogram(rows, ROW_BUCKETS))
-        sizes = np.minimum(rows, ROW_BUCKETS[-1]).astype(np.intp)
-        counts, totals = np.bincount(sizes), np.bincount(sizes, seconds)
+        samples, sums = np.frombuffer(self._runs.pop((key, device))).reshape(-1, 2), self._sums[key]
+        add(sums, ("batch_rows", (device,)), *histograms(samples[:, :1], ROW_BUCKETS))
+        add(sums, ("run", (device,)), *histograms(samples[:, 1:], SECONDS_BUCKETS))
+        sizes = np.minimum(samples[:, 0], ROW_BUCKETS[-1]).astype(np.intp)
+        counts, seconds = np.bincount(sizes), np.bincount(sizes, samples[:, 1])
         for size in counts.nonzero()[0].tolist():
-            add(self._sums[key], ("batch", (str(size),)), np.array([counts[size], totals[size]]))
+            add(sums, ("batch", (str(size),)), [int(counts[size]), float(seconds[size])])

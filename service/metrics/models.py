@@ -147,17 +147,16 @@ def _counted(model: Model, counts: Counts) -> dict[str, bytes]:
     lines, own = _Lines(), (model.name, model.version)
     for (kind, values), vector in counts.series.items():
         if kind in _HISTOGRAMS:
-            *buckets, total = vector.tolist()
-            buckets = list(itertools.accumulate(map(int, buckets)))
+            buckets = list(itertools.accumulate(vector[:-1]))
             template = _histogram_template(kind, *own, values)
-            lines[_HISTOGRAMS[kind][0]].append(template % (*buckets, buckets[-1], total))
+            lines[_HISTOGRAMS[kind][0]].append(template % (*buckets, buckets[-1], vector[-1]))
             if kind == "request":
-                lines.add("opserve_requests_total", *own, buckets[-1], ("status", "200"))
+                lines.add("opserve_requests_total", *own, int(buckets[-1]), ("status", "200"))
         elif kind == "failures":
             lines.add("opserve_requests_total", *own, int(vector[0]), ("status", values[0]))
         elif kind == "estimate":
             labels = zip(_OP, values, strict=True)
-            lines.add("opserve_op_estimated_seconds_total", *own, float(vector[0]), *labels)
+            lines.add("opserve_op_estimated_seconds_total", *own, vector[0], *labels)
     for device, sampled in counts.sampled.items():
         lines.add("opserve_profile_info", *own, 1, ("device", device), ("timing", sampled.timing))
     if model is not REFORMAT:

@@ -17,7 +17,7 @@ from runtime.models.model import Model
 from runtime.pool.pool import Pool
 from runtime.profiling.trace import RunTrace
 from runtime.runtime import Runtime
-from service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histogram
+from service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histograms
 
 # Op types come from uploaded files. Past this many in one model, the rest count as one.
 _MAX_OP_TYPES = 128
@@ -69,11 +69,11 @@ class Counts:
 
     def sum(self, kind: str, *labels: str) -> float:
         vector = self.series.get((kind, labels))
-        return 0.0 if vector is None else float(vector[-1])
+        return 0.0 if vector is None else vector[-1]
 
     def count(self, kind: str, *labels: str) -> int:
         vector = self.series.get((kind, labels))
-        return 0 if vector is None else int(vector[:-1].sum())
+        return 0 if vector is None else int(sum(vector[:-1]))
 
     def executions(self, model: Model) -> int:
         """A pipeline has no runs of its own, so Triton counts its requests."""
@@ -86,7 +86,7 @@ class Counts:
             unshared = self.sum("run", device) - sampled.shared_seconds
             sampled.shared_seconds += unshared
             for op_type, share in sampled.shares.items():
-                self.add(("estimate", (device, op_type)), np.array([share * unshared]))
+                self.add(("estimate", (device, op_type)), [share * unshared])
 
 
 class Totals(Ledger):
@@ -112,8 +112,9 @@ class Totals(Ledger):
             )
         seconds = {}
         for op_type, timed in calls.items():
-            lengths, repeats = np.array(timed).T
-            counts.add(("op", (device.name, op_type)), vector := histogram(lengths, OP_BUCKETS, repeats))
+            table = np.array(timed)
+            (vector,) = histograms(table[:, :1], OP_BUCKETS, table[:, 1])
+            counts.add(("op", (device.name, op_type)), vector)
             seconds[op_type] = vector[-1]
         total = sum(seconds.values())
         sampled.at = time.monotonic()
@@ -146,7 +147,7 @@ class Totals(Ledger):
 
     def _accept(self, handover: Handover) -> Handover:
         for key, (kind, labels), vector in handover.delta:
-            self.counts[key].add((kind, labels), np.array(vector))
+            self.counts[key].add((kind, labels), vector)
             if kind == "run":
                 self.busy_seconds[labels[0]] += vector[-1]
         return handover
