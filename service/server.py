@@ -137,6 +137,6 @@ def _demo_lines(url: str, has_key: bool) -> str:
     return (
         f"\nThe console is at {url}/. Call the demo model, see its ops, and upload your own:\n\n"
         f"  {curl} {url}/v2/models/demo/infer -d '{body}'\n"
-        f"  {curl} -s {url}/metrics | grep opserve_op_duration_seconds_sum\n"
+        f"  sleep 2; {curl} -s {url}/metrics | grep opserve_op_duration_seconds_sum\n"
         f"  {curl} -T model.onnx {url}/v2/models/mine\n"
     )
