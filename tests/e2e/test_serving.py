@@ -24,7 +24,7 @@ def answer(server, name):
 def test_the_lines_that_the_demo_prints_work(tmp_path):
     onnx.save(models.plus(1), tmp_path / "model.onnx")
     with Server("--demo") as server:
-        infer, metrics, upload = re.findall(r"^  (curl .*)$", server.log, re.MULTILINE)
+        infer, metrics, upload = re.findall(r"^  (.*curl .*)$", server.log, re.MULTILINE)
 
         def run(line):
             return subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True).stdout
