@@ -14,6 +14,7 @@ from runtime.errors import InvalidError, TooLargeError
 from runtime.models.model import Model
 from runtime.tensors import DTYPES, Buffer, Shape, Tensor, form_of, from_binary, pack_strings
 from service.http.cutouts import cut_out
+from service.http.short import Output, decode_short
 from service.protocol import reading
 from service.protocol.json_text import with_stand_ins
 from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
@@ -31,11 +32,6 @@ class Input(msgspec.Struct, gc=False):
     datatype: str
     shape: Shape
     data: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    parameters: dict[str, Any] | None = None
-
-
-class Output(msgspec.Struct, gc=False):
-    name: str
     parameters: dict[str, Any] | None = None
 
 
@@ -135,7 +131,7 @@ def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
 def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
     """`json_bytes` is the Inference-Header-Content-Length header."""
     if json_bytes is None and len(body) < _LONG_BYTES:
-        return read_body(parse_json(body, _decoder))
+        return decode_short(body) or read_body(parse_json(body, _decoder))
     if json_bytes == 0:
         return InferRequest([_raw_input(body, model)], binary=True)
     length, view = json_bytes or len(body), memoryview(body)
@@ -176,8 +172,8 @@ def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | 
     if not cutouts or len(outline) > MAX_OUTLINE_BYTES:
         return None
 
-    def read_data(name: str, datatype: str, shape: Shape, text: reading.Text) -> Tensor:
-        if span := cutouts.pop(bytes(text), None):
+    def read_data(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
+        if span := cutouts.pop(text, None):
             return reading.read_unchecked(name, datatype, shape, body, *span)
         return reading.read(name, datatype, shape, text)
 
@@ -191,7 +187,7 @@ def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | 
 def read_body(
     body: Body,
     binary: Buffer = b"",
-    read_data: Callable[[str, str, Shape, reading.Text], Tensor] = reading.read,
+    read_data: Callable[[str, str, Shape, bytes], Tensor] = reading.read,
 ) -> InferRequest:
     inputs, start = [], 0
     input_parameters = {}
@@ -201,8 +197,8 @@ def read_body(
             refuse_shared_memory(each.name, each.parameters)
             input_parameters[each.name] = each.parameters
             size = each.parameters.get("binary_data_size")
-        text = each.data
-        if (len(text) < 5 and bytes(text) in (b"", b"null")) == (size is None):
+        text = bytes(each.data)
+        if (len(text) < 5 and text in (b"", b"null")) == (size is None):
             raise InvalidError(f"input '{each.name}' needs either 'data' or the parameter 'binary_data_size'")
         if size is None:
             inputs.append(read_data(each.name, each.datatype, each.shape, text))

@@ -2,11 +2,8 @@
 
 import contextvars
 import decimal
-import functools
 import math
-import struct
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -17,10 +14,6 @@ from runtime.errors import InvalidError
 from runtime.tensors import DTYPES, FLOATS, Array, Shape, Tensor, checked_count, pack_strings
 from service.protocol.json_text import PIECE_BYTES, STAND_INS, in_pieces, split_at_strings
 from service.protocol.nesting import NOT_STRUCTURE, check_nesting, miscount
-
-Text = bytes | msgspec.Raw
-
-_SHORT_COUNT, _SHORT_BYTES = 96, 4096
 
 # simdjson's code for the widest type of each kind, and numpy's.
 _WIDE = {
@@ -36,15 +29,7 @@ _RANGES = {"BOOL": (0, 1)} | {
     for datatype, dtype in DTYPES.items()
     if dtype.kind in "iu"
 }
-_STRUCT_CODES = {
-    datatype: dtype.char.replace("l", "q").replace("L", "Q")
-    for datatype, dtype in DTYPES.items()
-    if dtype.kind in "biuf"
-}
 _decode_strings = msgspec.json.Decoder(list[str]).decode
-_decode_floats = msgspec.json.Decoder(list[float]).decode
-_decode_integers = msgspec.json.Decoder(list[int]).decode
-_decode_booleans = msgspec.json.Decoder(list[bool]).decode
 
 # Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
 _raising = contextvars.Context()
@@ -59,29 +44,9 @@ class _Parsers(threading.local):
 _parsers = _Parsers()
 
 
-@functools.lru_cache(maxsize=1024)
-def _short_form(
-    datatype: str, shape: Shape
-) -> tuple[Callable[[Text], list[Any]], Callable[..., bytes]] | None:
-    """A parser and a packer, if the numbers are so few that a list costs less than an array."""
-    count = checked_count("", datatype, shape)
-    if count > _SHORT_COUNT or datatype not in _STRUCT_CODES:
-        return None
-    parse = (
-        _decode_floats if datatype in FLOATS else _decode_booleans if datatype == "BOOL" else _decode_integers
-    )
-    return parse, struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}").pack
-
-
-def read(name: str, datatype: str, shape: Shape, text: Text) -> Tensor:
+def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
     """`text` is well-formed JSON: flat, or nested in step with `shape`."""
-    try:
-        if len(text) < _SHORT_BYTES and (short := _short_form(datatype, shape)):
-            parse, pack = short
-            return Tensor(name, datatype, shape, pack(*parse(text)))
-    except (InvalidError, msgspec.DecodeError, struct.error, OverflowError):
-        pass  # Nested, spelt oddly, or wrong.
-    count, text = checked_count(name, datatype, shape), bytes(text)
+    count = checked_count(name, datatype, shape)
     if datatype == "BYTES":
         return Tensor(name, datatype, shape, _read_strings(name, shape, count, text))
     if text.rfind(b"[") == 0 and len(text) <= PIECE_BYTES:
