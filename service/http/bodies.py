@@ -23,7 +23,8 @@ MAX_SETTING_BYTES = 1 << 20
 # For the settings that hold tensors.
 MAX_EXAMPLE_BYTES = 64 << 20
 _WRITE_BYTES = 1 << 20
-_HUGE_BYTES = 4 << 20
+# A smaller body fits in memory that the allocator keeps. A larger one gets its own, once this much has come.
+_HUGE_BYTES, _EARNEST_BYTES = 32 << 20, 4 << 20
 
 
 class ReplyResponse(Response):
@@ -72,7 +73,7 @@ async def read(request: Request, max_bytes: int | None = None) -> Buffer:
     declared = int(request.headers.get("content-length", 0)) if LENGTH_HEADER in request.headers else 0
     body: bytearray | memoryview = bytearray()
     async for chunk in _chunks(request, limit):
-        if _HUGE_BYTES < size == len(body) < declared:
+        if declared > _HUGE_BYTES and declared > len(body) > _EARNEST_BYTES:
             # numpy asks for huge pages, which fill far faster. They cost nothing until they are written.
             begun, body = body, np.empty(declared, np.uint8).data
             body[:size] = begun

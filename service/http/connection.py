@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from runtime import errors
 from service.http.exchange import JSON, Exchange, Reply, error_reply
-from service.http.front import Front, Ordinary
+from service.http.front import ORDINARY_STARTS, Front, Ordinary
 from service.progress import MIN_PROGRESS_BYTES, Progress
 
 MAX_HEAD_BYTES = 64 << 10
@@ -109,9 +109,7 @@ class Connection(HttpToolsProtocol):
         else:
             end = data.find(b"\r\n\r\n", 0, _FAST_HEAD_BYTES) + 4
             ordinary = (
-                self._front.recognize(data[:end])
-                if end > 3 and data.startswith(b"POST /v2/models/")
-                else None
+                self._front.recognize(data[:end]) if end > 3 and data.startswith(ORDINARY_STARTS) else None
             )
             if ordinary is None:
                 self._delegate(data)
@@ -265,7 +263,7 @@ class Connection(HttpToolsProtocol):
         self._buffered_bytes = 0
 
     def _begin(self, ordinary: Ordinary, body: bytes | memoryview) -> None:
-        self._exchange = Exchange(self._front.dataplane, ordinary.head, body, self._respond)
+        self._exchange = ordinary.kind(self._front.dataplane, ordinary.head, body, self._respond)
         self._exchange.begin()
 
     def _respond(self, reply: Reply) -> None:

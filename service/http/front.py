@@ -9,9 +9,10 @@ import httptools
 import msgspec
 
 from runtime.errors import OpserveError, UnavailableError
+from runtime.models.model import REFORMAT
 from service.access import Access, Need
 from service.dataplane import Dataplane
-from service.http.exchange import Head, Reply
+from service.http.exchange import Exchange, Head, ReformatExchange, Reply
 from service.protocol.request import parse_version
 from service.settings import Settings
 
@@ -25,11 +26,13 @@ SMALL_BODY_BYTES = 1 << 20
 _BUFFERED_REQUESTS, _MIN_BUFFERED_BYTES = 2, 256 << 20
 # Larger bodies go through ASGI, whose cost then no longer shows.
 _FAST_BODY_BYTES = 8 << 20
-_INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer")
+_INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer|/v2/reformat")
+ORDINARY_STARTS = b"POST /v2/models/", b"POST /v2/reformat"
 _UNUSUAL = frozenset({"expect", "transfer-encoding", "upgrade"})
 
 
 class Ordinary(msgspec.Struct, frozen=True):
+    kind: type[Exchange]
     head: Head
     body_bytes: int
 
@@ -96,9 +99,8 @@ class Front:
             return None
         try:
             self.access.check(Need.API, headers)
-            return Ordinary(
-                Head((path[1], parse_version(path[1], path[2])), headers, self.settings.max_request_bytes),
-                body_bytes,
-            )
+            kind, name = (Exchange, path[1]) if path[1] else (ReformatExchange, REFORMAT.name)
+            head = Head((name, parse_version(name, path[2])), headers, self.settings.max_request_bytes)
+            return Ordinary(kind, head, body_bytes)
         except OpserveError:
             return None
