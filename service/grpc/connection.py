@@ -83,7 +83,7 @@ class Connection(asyncio.Protocol):
             self._flush()
             return self._transport.close()
         # zttp refills the windows after every frame of data. They are wide, so that can wait for a reply.
-        if not has_data or self._unacknowledged_bytes > _WINDOW_BYTES // 16:
+        if not has_data or self._is_closing or self._unacknowledged_bytes > _WINDOW_BYTES // 16:
             self._flush()
 
     def pause_writing(self) -> None:
