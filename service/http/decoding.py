@@ -1,9 +1,11 @@
 """Reads the protocol's HTTP bodies: JSON, JSON followed by binary tensors, and one raw tensor."""
 
 import codecs
+import functools
 import itertools
 import json
 import math
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -12,9 +14,8 @@ import msgspec
 
 from runtime.errors import InvalidError, TooLargeError
 from runtime.models.model import Model
-from runtime.tensors import DTYPES, Buffer, Shape, Tensor, form_of, from_binary, pack_strings
+from runtime.tensors import DTYPES, Buffer, Shape, Tensor, checked_count, form_of, from_binary, pack_strings
 from service.http.cutouts import cut_out
-from service.http.short import Output, decode_short
 from service.protocol import reading
 from service.protocol.json_text import with_stand_ins
 from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
@@ -25,6 +26,12 @@ T_co = TypeVar("T_co", covariant=True)
 MAX_OUTLINE_BYTES = 1 << 20
 _LONG_BYTES = 4096
 _REMEMBERED_OUTLINES = 256
+# In `struct`, a long has 32 bits.
+_STRUCT_CODES = {
+    datatype: dtype.char.replace("l", "q").replace("L", "Q")
+    for datatype, dtype in DTYPES.items()
+    if dtype.kind in "iuf"
+}
 
 
 class Input(msgspec.Struct, gc=False):
@@ -35,11 +42,28 @@ class Input(msgspec.Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
+class Output(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
 class Body(msgspec.Struct, gc=False):
     inputs: list[Input]
     id: str | None = None
     parameters: dict[str, Any] | None = None
     outputs: list[Output] | None = None
+
+
+class _ShortInput(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: Shape
+    data: list[int | float]
+    parameters: None = None
+
+
+class _ShortBody(Body):
+    inputs: list[_ShortInput]  # type: ignore[assignment]
 
 
 class Decoder(Protocol[T_co]):
@@ -94,6 +118,7 @@ class _LargeDecoder(threading.local):
 
 _decoder = msgspec.json.Decoder(Body, strict=False)
 _large_decoder = _LargeDecoder()
+_short_decoder = msgspec.json.Decoder(_ShortBody)
 # By a request's JSON and the length of what follows: the request without its inputs, and where each lies.
 _outlines: dict[tuple[bytes, int], tuple[InferRequest, list[tuple[str, str, Shape, slice]]]] = {}
 
@@ -131,7 +156,7 @@ def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
 def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
     """`json_bytes` is the Inference-Header-Content-Length header."""
     if json_bytes is None and len(body) < _LONG_BYTES:
-        return decode_short(body) or read_body(parse_json(body, _decoder))
+        return _decode_short(body) or read_body(parse_json(body, _decoder))
     if json_bytes == 0:
         return InferRequest([_raw_input(body, model)], binary=True)
     length, view = json_bytes or len(body), memoryview(body)
@@ -143,6 +168,25 @@ def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
         return request
     decoder: Decoder[Body] = _decoder if length <= MAX_OUTLINE_BYTES else _large_decoder
     return read_body(parse_json(view[:length], decoder), view[length:])
+
+
+def _decode_short(text: Buffer) -> InferRequest | None:
+    """For a few numbers, a list costs less than an array. None for all but a right request with flat ones."""
+    inputs = []
+    try:
+        body = _short_decoder.decode(text)
+        for each in body.inputs:
+            datatype, shape = each.datatype, each.shape
+            inputs.append(Tensor(each.name, datatype, shape, _packer(datatype, shape)(*each.data)))
+    except (ValueError, KeyError, OverflowError, RecursionError, struct.error, InvalidError):
+        return None
+    return _as_request(body, inputs, {})
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
+    """It refuses too few or too many values, and those that the datatype cannot hold."""
+    return struct.Struct(f"<{checked_count('', datatype, shape)}{_STRUCT_CODES[datatype]}").pack
 
 
 def _decode_binary(outline: bytes, binary: memoryview) -> InferRequest:
@@ -214,6 +258,10 @@ def read_body(
         raise InvalidError(
             f"{len(binary) - start} bytes follow the JSON that no input's binary_data_size claims"
         )
+    return _as_request(body, inputs, input_parameters)
+
+
+def _as_request(body: Body, inputs: list[Tensor], input_parameters: dict[str, Any]) -> InferRequest:
     if not (input_parameters or body.parameters or body.outputs):
         return InferRequest(inputs, body.id)
     outputs = [(each.name, each.parameters) for each in body.outputs or ()]

@@ -103,10 +103,7 @@ class Exchange(Call[Reply]):
 
     def decode(self, model: Model) -> InferRequest:
         body, self._body = self._body, b""
-        head = self._head
-        return (
-            head.decode(body, model) if head.request_coding else decoding.decode(body, head.json_bytes, model)
-        )
+        return self._head.decode(body, model)
 
     def is_slow_to_encode(self, request: InferRequest, size_bytes: int) -> bool:
         is_copy_only = not (self._head.reply_coding or request.classes) and all(

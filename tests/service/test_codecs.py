@@ -47,7 +47,7 @@ WORDS = [
 def sizes(request, monkeypatch):
     """With tiny thresholds, small requests take the way of large ones, with a boundary at every place."""
     if request.param != "short":
-        monkeypatch.setattr(decoding, "decode_short", lambda _: None)
+        monkeypatch.setattr(decoding, "_decode_short", lambda _: None)
     if request.param == "in pieces":
         monkeypatch.setattr(json_text, "PIECE_BYTES", 5)
         monkeypatch.setattr(reading, "PIECE_BYTES", 5)
