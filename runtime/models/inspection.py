@@ -1,35 +1,24 @@
 """Opens a model for the first time, and tries it out. Runs in a sandbox."""
 
 import json
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 from onnx import ModelProto
 
 from runtime import host
-from runtime.batching import merging
-from runtime.batching.confirmation import TRIAL_ROWS, Sampler, confirm
 from runtime.batching.proof import prove
 from runtime.batching.rows import RowPlan
 from runtime.devices.device import Device
-from runtime.devices.session import Session, run_options
+from runtime.devices.session import Session
 from runtime.errors import InvalidError
 from runtime.graphs.files import is_ort_format
-from runtime.models import edges, examples, intake
+from runtime.models import edges, intake
 from runtime.models.bundle import inside
 from runtime.models.facts import SERVED_SUFFIX, Facts, Trial
-from runtime.models.model import Model
-from runtime.profiling.trace import RunTrace, parse_trace
-from runtime.tensors import Array, StoredTensor, Tensor, TensorSpec
-
-# Made-up inputs can send a loop on for ever, so they get little time.
-_GUESS_SECONDS = 2
-_PROFILE_WARM_UPS = 3
+from runtime.models.trials import try_guesses
+from runtime.tensors import TensorSpec
 
 
 def inspect(model: Path, device: Device, try_out: bool) -> Facts:
@@ -59,30 +48,10 @@ def inspect(model: Path, device: Device, try_out: bool) -> Facts:
         properties[f"classes.{name}" if index else "classes"] = json.dumps(labels, ensure_ascii=False)
     opened = time.monotonic()
 
-    trial = _try_guesses(session, inputs, plan) if try_out else Trial()
+    trial = try_guesses(session, inputs, plan) if try_out else Trial()
     seconds = {"read": read - began, "proof": proved - read, "check": opened - proved}
     seconds["trial"] = time.monotonic() - opened
     return Facts(model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds)
-
-
-def try_example(model: Model, device: Device, example: list[Tensor], seconds: float) -> Trial:
-    """`example` is in the model's own shapes."""
-    session = Session(Path(model.path), device, bfloat16_outputs=model.bfloat16_outputs)
-    return _try(session, model.rows, example, seconds)
-
-
-def measure(model: Model, device: Device, inputs: list[Tensor], runs: int, seconds: float) -> list[RunTrace]:
-    """Profiles up to `runs` warm runs, or as many as fit in `seconds`."""
-    session = Session(Path(model.path), device, profile=True)
-    feeds = _feeds(model.rows, inputs)
-    rows: list[int | None] = []
-    count = merging.count_rows(model.rows, {name: array.shape for name, array in feeds.items()}) or 1
-    deadline = time.monotonic() + seconds
-    for run in range(-_PROFILE_WARM_UPS, runs):
-        if time.monotonic() < deadline or run == 0:
-            session.run(feeds)
-            rows.append(count if run >= 0 else None)
-    return parse_trace(session.end_profiling(), rows)
 
 
 def _check_external_data(proto: ModelProto, folder: Path) -> int:
@@ -113,52 +82,3 @@ def _signature(
             msgspec.structs.replace(spec, datatype=datatype, labels=tuple(classes.get(spec.name, ())))
         )
     return tuple(inputs), tuple(outputs)
-
-
-def _try_guesses(session: Session, inputs: tuple[TensorSpec, ...], plan: RowPlan) -> Trial:
-    began = time.monotonic()
-    for guess in examples.guesses(inputs, plan, TRIAL_ROWS if plan.independent else 1):
-        try:
-            return _try(session, plan, guess, _GUESS_SECONDS, keep_rows=1)
-        except InvalidError:
-            if time.monotonic() - began > _GUESS_SECONDS:
-                break
-    return Trial()
-
-
-def _try(
-    session: Session, plan: RowPlan, request: list[Tensor], seconds: float, keep_rows: int | None = None
-) -> Trial:
-    def run(feeds: dict[str, Array]) -> dict[str, Array]:
-        with _time_limit(seconds) as options:
-            return session.run(feeds, None, options)
-
-    feeds = _feeds(plan, request, keep_rows)
-    run(feeds)
-    rows = Sampler(plan).offer(request) if plan.independent else None
-    warm_up = [StoredTensor.copy(Tensor.of(name, array)) for name, array in feeds.items()]
-    return Trial(warm_up, confirm(run, plan, rows) if rows else None)
-
-
-def _feeds(plan: RowPlan, request: list[Tensor], keep_rows: int | None = None) -> dict[str, Array]:
-    """The request as one run that the model can take: cut or filled to a fixed batch."""
-    arrays = {each.name: each.array() for each in request}
-    rows = merging.count_rows(plan, {each.name: each.shape for each in request})
-    if not (rows and plan.independent):
-        return arrays
-    kept = merging.take_rows(plan, arrays, 0, min(rows, keep_rows or plan.fixed_rows or rows))
-    return merging.merge(plan, [kept], None, plan.fixed_rows or 0)
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[object]:
-    """Stops a run between nodes, and if a single node overstays, ends the sandbox."""
-    options = run_options()
-    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
-    timer.start()
-    signal.setitimer(signal.ITIMER_REAL, 3 * seconds)
-    try:
-        yield options
-    finally:
-        timer.cancel()
-        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -164,7 +164,7 @@ class Loader:
         device, seconds = self.devices_of(model)[0].device, self._run_timeout_seconds
         try:
             answer = await self._sandbox.call(
-                "runtime.models.inspection:try_example", model, device, inputs, seconds, seconds=LOAD_SECONDS
+                "runtime.models.trials:try_example", model, device, inputs, seconds, seconds=LOAD_SECONDS
             )
         except (errors.CrashError, errors.DeadlineError) as error:
             raise errors.InvalidError(f"the example cannot be run: {error}") from None

@@ -87,7 +87,7 @@ class Profiler:
         device = self._device(version, device_name)
         blocks = device.kind in ("cuda", "tensorrt")
         answer = await (self._blocking_sandbox if blocks else self._sandbox).call(
-            "runtime.models.inspection:measure",
+            "runtime.profiling.measuring:measure",
             version.model, device, inputs, runs, _MEASURE_SECONDS,
             seconds=3 * _MEASURE_SECONDS + 2 * self._run_timeout_seconds,
         )  # fmt: skip
