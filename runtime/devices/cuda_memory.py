@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from runtime.devices.session import DeviceFaultError
-from runtime.errors import TooLargeError
+from runtime.devices.session import DeviceFaultError, DeviceFullError
 from runtime.tensors import Array, Shape
 
 _ALIGNMENT = 256
@@ -24,7 +23,7 @@ staging = threading.Lock()
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise TooLargeError("the device has no memory left for this batch")
+        raise DeviceFullError("the device has no memory left for this batch")
     if result[0] != driver.CUresult.CUDA_SUCCESS:
         raise DeviceFaultError(f"CUDA reported {result[0].name}")
     return result[-1]

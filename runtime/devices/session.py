@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from runtime.devices.device import Device
 from runtime.devices.providers import select_provider
-from runtime.errors import InvalidError, OpserveError
+from runtime.errors import InvalidError, OpserveError, UnavailableError
 from runtime.tensors import DTYPES, Array
 
 _BF16 = DTYPES["BF16"]
@@ -31,6 +31,10 @@ ort.set_default_logger_severity(_FATAL_ONLY)
 
 class DeviceFaultError(OpserveError):
     """The device's context is spoilt; only a new process can use it again."""
+
+
+class DeviceFullError(UnavailableError):
+    """An accelerator had no memory left for a load or a run. Closing other models may make room."""
 
 
 def explain(error: Exception, folder: Path) -> str:
