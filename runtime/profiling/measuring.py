@@ -8,7 +8,7 @@ from runtime.devices.device import Device
 from runtime.devices.session import Session
 from runtime.models.model import Model
 from runtime.models.trials import as_one_run
-from runtime.profiling.trace import RunTrace, parse_trace
+from runtime.profiling.trace import RunTrace, parse_trace, shapes_of
 from runtime.tensors import Tensor
 
 _PROFILE_WARM_UPS = 3
@@ -19,10 +19,11 @@ def measure(model: Model, device: Device, inputs: list[Tensor], runs: int, secon
     session = Session(Path(model.path), device, profile=True)
     feeds = as_one_run(model.rows, inputs)
     rows: list[int | None] = []
-    count = merging.count_rows(model.rows, {name: array.shape for name, array in feeds.items()}) or 1
+    shapes = shapes_of(feeds)
+    count = merging.count_rows(model.rows, shapes) or 1
     deadline = time.monotonic() + seconds
     for run in range(-_PROFILE_WARM_UPS, runs):
         if time.monotonic() < deadline or run == 0:
             session.run(feeds)
             rows.append(count if run >= 0 else None)
-    return parse_trace(session.end_profiling(), rows)
+    return parse_trace(session.end_profiling(), rows, [shapes] * runs)

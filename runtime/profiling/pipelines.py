@@ -22,6 +22,7 @@ def chained_runs(steps: Sequence[tuple[str, list[RunTrace]]]) -> list[RunTrace]:
                 for node in part.nodes
             ]
             run.duration_us += part.duration_us
+            run.input_shapes |= {f"{model}/{name}": shape for name, shape in part.input_shapes.items()}
         runs.append(run)
     return runs
 

@@ -1,7 +1,11 @@
 """When to profile. The engine's profiler is slow and cannot be restarted, so it runs in short windows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from runtime.profiling.trace import shapes_of
+from runtime.tensors import Array, Shape
 
 _WINDOW_RUNS = 16
 _WINDOW_SECONDS = 0.5
@@ -16,19 +20,20 @@ class Window:
 
     # The rows of each run; None for warm-ups, trials and failures, which are left out.
     rows: list[int | None] = field(default_factory=list)
-    samples: int = 0
+    # The input shapes of each run that is not left out.
+    input_shapes: list[dict[str, Shape]] = field(default_factory=list)
     first_sample_at: float = math.inf
 
-    def note(self, rows: int | None, now: float) -> None:
+    def note(self, rows: int | None, now: float, feeds: Mapping[str, Array] | None = None) -> None:
         self.rows.append(rows)
         if rows is not None:
-            self.samples += 1
+            self.input_shapes.append(shapes_of(feeds or {}))
             self.first_sample_at = min(self.first_sample_at, now)
 
     def is_complete(self, now: float) -> bool:
         # Runs that are left out fill the engine's event buffer all the same.
         return (
-            self.samples >= _WINDOW_RUNS
+            len(self.input_shapes) >= _WINDOW_RUNS
             or len(self.rows) >= 8 * _WINDOW_RUNS
             or now - self.first_sample_at >= _WINDOW_SECONDS
         )

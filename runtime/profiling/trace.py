@@ -1,12 +1,12 @@
 """The engine's trace as one record per run. Imports neither onnx nor onnxruntime."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
 from runtime.errors import OpserveError
-from runtime.tensors import Shape
+from runtime.tensors import Array, Shape
 
 # Subgraph nodes kept one by one in a run. Later calls are summed into one record per node.
 MAX_NESTED_NODES = 2000
@@ -40,6 +40,12 @@ class RunTrace(msgspec.Struct):
     duration_us: int
     rows: int
     nodes: list[NodeTime]
+    # What the engine was given, after merging and padding, by input name.
+    input_shapes: dict[str, Shape] = {}
+
+
+def shapes_of(feeds: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in feeds.items()}
 
 
 class _Arguments(msgspec.Struct, frozen=True, gc=False):
@@ -64,8 +70,13 @@ _decode_events = msgspec.json.Decoder(list[_Event]).decode
 _decode_shapes = msgspec.json.Decoder(list[dict[str, Shape]]).decode
 
 
-def parse_trace(trace: bytes, rows: Sequence[int | None]) -> list[RunTrace]:
-    """`rows` has an entry for each run attempted: its batch size, or None for a warm-up or a failure."""
+def parse_trace(
+    trace: bytes, rows: Sequence[int | None], input_shapes: Sequence[dict[str, Shape]] = ()
+) -> list[RunTrace]:
+    """`rows` has an entry for each run attempted: its batch size, or None for a warm-up or a failure.
+
+    `input_shapes` has an entry for each run that has a batch size.
+    """
     try:
         events = _decode_events(trace)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -73,8 +84,9 @@ def parse_trace(trace: bytes, rows: Sequence[int | None]) -> list[RunTrace]:
     runs = list(_split_runs(events))
     if len(runs) < len(rows) and len(events) < _ENGINE_EVENT_CAP:
         rows = _without_refused(rows, runs)
+    shapes = iter(input_shapes)
     return [
-        RunTrace(run.ts, run.dur, size, _node_times(nodes))
+        RunTrace(run.ts, run.dur, size, _node_times(nodes), next(shapes, {}))
         for (run, nodes), size in zip(runs, rows, strict=False)
         if size is not None
     ]
