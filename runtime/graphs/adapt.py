@@ -10,21 +10,26 @@ from runtime.errors import InvalidError
 from runtime.graphs.axes import Axis, Layout, block_size, outer_axes, parse_pair
 from runtime.graphs.builder import Builder
 from runtime.graphs.files import ModelWriter, read_model
+from runtime.graphs.normalizing import Normalization, cast
 from runtime.graphs.options import Adaptation, InputSteps
 from runtime.graphs.shapes import datatype_name, declared, onnx_type
 from runtime.graphs.steps import Count, derive, shape_in, stored_sizes
 from runtime.graphs.walk import rename, tensor_names, unzip_map
-from runtime.tensors import DTYPES, FLOATS, Array
+from runtime.tensors import DTYPES, Array
 
 # Earlier opsets broadcast by other rules.
 _OLDEST_OPSET = 7
+# Begins the name of every node that is added.
+_SCOPE = "adapt"
 _NUMERIC = [datatype for datatype in DTYPES if datatype != "BYTES"]
+# Scores of the other datatypes are ranked as FP32.
+_RANKED_TYPES = {"FP64": "FP64", "INT32": "FP64", "UINT32": "FP64", "INT64": "INT64", "UINT64": "INT64"}
 
 
 def adapt(model: Path, steps: Adaptation, target: Path) -> None:
     """Inputs keep their names. A top-k output keeps its name for the values, and gains NAME_indices."""
     proto = read_model(model)
-    graph, builder = proto.graph, Builder(proto, "adapt")
+    graph, builder = proto.graph, Builder(proto, _SCOPE)
     if builder.opset < _OLDEST_OPSET:
         raise InvalidError(f"the model uses opset {builder.opset}; adapting needs {_OLDEST_OPSET} or later")
     weights = {tensor.name for tensor in graph.initializer}
@@ -44,6 +49,15 @@ def adapt(model: Path, steps: Adaptation, target: Path) -> None:
     ModelWriter(model, target).save(proto)
 
 
+def top_k_outputs(graph: GraphProto) -> dict[str, str]:
+    """Each output that `adapt` has cut to its top k, with the output that holds the indices."""
+    return {
+        node.output[-1].removesuffix("_indices"): node.output[-1]
+        for node in graph.node
+        if node.op_type == "TopK" and node.name.startswith(f"{_SCOPE}/TopK_") and node.output
+    }
+
+
 def _find(kind: str, name: str, values: Iterable[ValueInfoProto]) -> ValueInfoProto:
     by_name = {value.name: value for value in values}
     if name not in by_name:
@@ -59,38 +73,16 @@ def _adapt_input(builder: Builder, graph: GraphProto, value: ValueInfoProto, ste
             raise InvalidError(f"the datatype {datatype} cannot be adapted; expected {', '.join(_NUMERIC)}")
     if any(output.name == value.name for output in graph.output):
         raise InvalidError("it is also an output of the model, so its form cannot change")
-    factor, offset = _coefficients(steps)
-    working_type = model_type
-    if (factor != 1).any() or offset.any():
-        if model_type not in FLOATS:
-            raise InvalidError(f"the model takes {model_type}; scale, mean and deviation need a float type")
-        working_type = "FP64" if model_type == "FP64" else "FP32"
-
-    arrangement = _Arrangement(value, steps, factor.size)
-    tensor = _cast(builder, arrangement.to_plain(builder, value.name), client_type, working_type)
-    for op_type, numbers, neutral in (("Mul", factor, 1), ("Add", offset, 0)):
-        if (numbers != neutral).any():
-            operand = arrangement.along_channels(numbers).astype(DTYPES[working_type])
-            tensor = builder.add(op_type, tensor, builder.constant(operand))
-    tensor = _cast(builder, arrangement.to_model(builder, tensor), working_type, model_type)
+    normalization = Normalization(steps, client_type, model_type)
+    arrangement = _Arrangement(value, steps, normalization.channels)
+    tensor = normalization.add_to(
+        builder, arrangement.to_plain(builder, value.name), arrangement.along_channels
+    )
+    tensor = cast(builder, arrangement.to_model(builder, tensor), normalization.working_type, model_type)
     rename(graph, value.name, tensor)
     builder.prepend_to(graph)
     arrangement.declare(value)
     value.type.tensor_type.elem_type = onnx_type(client_type)
-
-
-def _cast(builder: Builder, tensor: str, datatype: str, wanted: str) -> str:
-    return tensor if datatype == wanted else builder.add("Cast", tensor, to=onnx_type(wanted))
-
-
-def _coefficients(steps: InputSteps) -> tuple[Array, Array]:
-    """The normalisation as one product and one sum, of equal lengths."""
-    given = [np.array(each, np.float64, ndmin=1) for each in (steps.scale, steps.mean, steps.deviation)]
-    if len({each.size for each in given} - {1}) > 1:
-        lengths = ", ".join(str(each.size) for each in given)
-        raise InvalidError(f"scale, mean and deviation have {lengths} values; each needs 1, or 1 per channel")
-    scale, mean, deviation = np.broadcast_arrays(*given)
-    return scale / deviation, -mean / deviation
 
 
 class _Arrangement:
@@ -185,18 +177,31 @@ def _add_top_k(builder: Builder, graph: GraphProto, value: ValueInfoProto, k: in
 
     scores = builder.fresh("scores")
     rename(graph, name, scores)
-    has_kernel = datatype == "FP32" or (builder.opset >= 11 and datatype in ("FP64", "INT32", "INT64"))
-    ranked_type = datatype if has_kernel else "FP64" if builder.opset >= 11 else "FP32"
-    scores = _cast(builder, scores, datatype, ranked_type)
-    results = [name if has_kernel else builder.fresh("values"), indices]
-    if builder.opset < 10:
-        builder.add("TopK", scores, outputs=results, axis=axis, k=k)
-    else:
-        builder.add("TopK", scores, builder.constant(np.array([k], np.int64)), outputs=results, axis=axis)
-    if not has_kernel:
-        builder.add("Cast", results[0], outputs=[name], to=data_type)
+    _rank(builder, scores, datatype, axis, k, [name, indices])
     builder.append_to(graph)
     if shape:
         value.type.tensor_type.shape.dim[axis].dim_value = k
     positions = graph.output.add(name=indices, type=value.type)
     positions.type.tensor_type.elem_type = TensorProto.INT64
+
+
+def _rank(builder: Builder, scores: str, datatype: str, axis: int, k: int, outputs: list[str]) -> None:
+    """Ranks in a datatype that the engine's TopK takes, and that holds every score exactly."""
+    if datatype in ("INT64", "UINT64") and builder.opset < 11:
+        raise InvalidError(f"top_k of {datatype} scores needs opset 11; the model uses {builder.opset}")
+    ranked_type = _RANKED_TYPES.get(datatype, "FP32")
+
+    def in_signed_order(tensor: str) -> str:
+        """Flips the top bit, so that UINT64 values sort as INT64. Doing so again restores them."""
+        if datatype != "UINT64":
+            return tensor
+        return builder.add("Add", tensor, builder.constant(np.array(-(1 << 63), np.int64)))
+
+    scores = in_signed_order(cast(builder, scores, datatype, ranked_type))
+    results = outputs if ranked_type == datatype else [builder.fresh("values"), outputs[1]]
+    if builder.opset < 10:
+        builder.add("TopK", scores, outputs=results, axis=axis, k=k)
+    else:
+        builder.add("TopK", scores, builder.constant(np.array([k], np.int64)), outputs=results, axis=axis)
+    if ranked_type != datatype:
+        builder.add("Cast", in_signed_order(results[0]), outputs=outputs[:1], to=onnx_type(datatype))

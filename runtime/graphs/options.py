@@ -9,7 +9,8 @@ from runtime.errors import InvalidError
 
 DEFAULT_TOLERANCE = 0.02
 # One number for all channels, or one for each.
-PerChannel = float | Annotated[list[float], msgspec.Meta(min_length=1)]
+# An integer stays one, since a float would round a time in nanoseconds.
+PerChannel = int | float | Annotated[list[int | float], msgspec.Meta(min_length=1)]
 
 
 class InputSteps(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -26,6 +27,8 @@ class InputSteps(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
         for field in ("scale", "mean", "deviation"):
             given = getattr(self, field)
             numbers = given if isinstance(given, list) else [given]
+            if any(isinstance(each, int) and not -(1 << 63) <= each < 1 << 64 for each in numbers):
+                raise ValueError(f"'{field}' is an integer beyond 64 bits; write it as a float, such as 1e20")
             if not all(map(math.isfinite, numbers)):
                 raise ValueError(f"'{field}' must be finite")
             if field == "deviation" and 0 in numbers:
