@@ -148,6 +148,8 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     model_shape: Shape | None = None
     layout: str | None = None
     labels: tuple[str, ...] = ()
+    # Set on the values of a top-k that `adapt` added: the output that holds their classes.
+    indices: str | None = None
     # Left out of the metadata, and of replies unless asked for by name.
     hidden: bool = False
 
@@ -157,6 +159,11 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return len(shape) == len(self.shape) and all(
             wanted in (-1, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
+
+
+def has_batch_axis(spec: TensorSpec) -> bool:
+    """Whether the first size is variable, which is all that the protocol asks of a batch axis."""
+    return spec.shape is not None and spec.shape[:1] == (-1,)
 
 
 def is_fixed(shape: Shape | None) -> bool:

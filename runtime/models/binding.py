@@ -1,5 +1,6 @@
 """Checks a request against a model's signature. What was checked once is remembered."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -50,17 +51,30 @@ class Binder:
         """The model's outputs in the shapes that its config promises."""
         for each in outputs:
             spec = self.outputs[each.name]
-            if spec.model_shape is not None and spec.shape is not None:
+            if spec.model_shape is None or spec.shape is None:
+                continue
+            if spec.model_shape == () and math.prod(each.shape) == 1:
+                each.shape = spec.shape
+            else:
                 if not TensorSpec(spec.name, spec.datatype, spec.model_shape).accepts(each.shape):
                     raise InvalidError(
-                        f"output '{each.name}' has shape {list(each.shape)}, but the config's reshape "
+                        f"output '{each.name}' has shape {list(each.shape)}, but the config "
                         f"expects {list(spec.model_shape)}"
                     )
                 each.shape = carry_sizes(each.shape, spec.model_shape, spec.shape)
         return outputs
 
-    def labels_of(self, output: str) -> tuple[str, ...]:
-        return self.outputs[output].labels if output in self.outputs else ()
+    def has_batch_axis_first(self, output: Tensor) -> bool:
+        """Also true of a fixed batch that was sent another number of rows than it declares."""
+        plan, spec = self.model.rows, self.outputs.get(output.name)
+        # The first axis of an output that the config has reshaped says nothing of the rows that were sent.
+        is_reshaped = spec is not None and spec.model_shape is not None
+        is_resized = (
+            plan.independent and plan.fixed_rows is not None and output.shape[:1] != (plan.fixed_rows,)
+        )
+        return self.model.batched or (
+            is_resized and not is_reshaped and plan.output_axes.get(output.name) == 0
+        )
 
     def check_outputs(self, outputs: Sequence[str]) -> None:
         for index, name in enumerate(outputs):

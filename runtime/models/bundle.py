@@ -13,6 +13,8 @@ MANIFEST = "opserve.json"
 MANIFEST_FORMAT = 1
 CONFIG = "config.pbtxt"
 LABELS = "labels.txt"
+# The labels of a variant, by output.
+OUTPUT_LABELS = "opserve-labels.json"
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):

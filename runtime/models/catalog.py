@@ -1,10 +1,11 @@
 """The models that answer requests now. Every HTTP process holds a copy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from runtime.errors import NotFoundError
 from runtime.models.binding import Binder
 from runtime.models.model import Model
+from runtime.models.names import spelled
 
 
 def unknown(name: str, version: int | None = None) -> NotFoundError:
@@ -13,21 +14,31 @@ def unknown(name: str, version: int | None = None) -> NotFoundError:
     return NotFoundError(f"Request for unknown model: '{name[:256]}' {detail}")
 
 
+class _Binders(dict[tuple[str, int | None], Binder]):
+    """Indexing gives None for an unknown model. Only a miss pays for trying the name's other spellings."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def __missing__(self, key: tuple[str, int | None]) -> Binder | None:
+        return self.get((spelled(key[0], self._names), key[1]))
+
+
 class Catalog:
     def __init__(self) -> None:
-        # The newest version of each model also stands under the version None.
-        self._binders: dict[tuple[str, int | None], Binder] = {}
         self._by_key: dict[int, Model] = {}
         self._versions: dict[str, set[int]] = {}
-        self.get = self._binders.get
+        # The newest version of each model also stands under the version None.
+        self._binders = _Binders(self._versions)
+        self.get: Callable[[tuple[str, int | None]], Binder | None] = self._binders.__getitem__
 
     def __iter__(self) -> Iterator[Model]:
         return iter(list(self._by_key.values()))
 
     def find(self, name: str, version: int | None = None) -> Binder:
-        binder = self._binders.get((name, version))
+        binder = self.get((name, version))
         if binder is None:
-            raise unknown(name, version if name in self._versions else None)
+            raise unknown(name, version if self.get((name, None)) else None)
         return binder
 
     def by_key(self, key: int) -> Model | None:

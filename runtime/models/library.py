@@ -1,13 +1,13 @@
 """Changes to uploads and settings, each stored before it is acknowledged."""
 
 import contextlib
-import re
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from runtime import errors, scratch
+from runtime.models import names
 from runtime.models.bundle import Bundle, Settings
 from runtime.models.catalog import unknown
 from runtime.models.loading import Loader, Version, configured
@@ -18,9 +18,7 @@ from runtime.store.store import (
     Store,
     alias,
 )
-
-_NAME = re.compile(r"[^\W_][\w.+() -]*(?<! )")
-_MAX_NAME_BYTES = 200
+from runtime.triton import uploaded
 
 
 def _after(name: str, number: int) -> int:
@@ -35,17 +33,18 @@ class Library:
     def __init__(self, store: Store, registry: Registry, loader: Loader, store_sync: StoreSync) -> None:
         self._store, self._registry, self._loader, self._store_sync = store, registry, loader, store_sync
 
+    def spelled(self, name: str) -> str:
+        """The name as its model spells it, or as a new model would."""
+        return names.spelled(name, self._registry.entries)
+
     def check_writable(self, name: str) -> None:
+        name = self.spelled(name)
         if self._registry.origin(name) == "path":
             raise errors.ConflictError(
                 f"model '{name}' is served from a PATH or a load request, which are never written to; "
                 "use another name"
             )
-        if not _NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES or name == "stats":
-            raise errors.InvalidError(
-                f"'{name[:256]}' cannot name a model: begin with a letter or digit, go on with those, spaces "
-                f"or . _ - + ( ), use at most {_MAX_NAME_BYTES} bytes, and avoid 'stats'"
-            )
+        names.check(name)
 
     async def add(
         self,
@@ -60,7 +59,7 @@ class Library:
 
         The version inherits from `parent`, or else from the newest.
         """
-        version = None
+        name, version = self.spelled(name), None
         try:
             if name in self._registry.held_back and self._registry.origin(name) == "store":
                 await self._store_sync.reload(name)
@@ -87,6 +86,7 @@ class Library:
         return self._registry.loaded(name, number)
 
     async def delete(self, name: str, number: int | None) -> list[int]:
+        name = self.spelled(name)
         async with self._registry.lock(name):
             if self._registry.origin(name) == "path":
                 self.check_writable(name)
@@ -135,6 +135,7 @@ class Library:
         version = await self._loader.prepare(
             name, expected, folder, bundle, bundle.manifest.settings.over(inherited)
         )
+        version.config = uploaded.as_served(version.config)
         try:
             await self._loader.host(version, eager=True, make_room=True)
         except BaseException:

@@ -11,9 +11,9 @@ from runtime.graphs.options import Adaptation, QuantizeReport
 from runtime.graphs.pipelines import MAX_DEPTH, MAX_STEPS
 from runtime.ipc.frames import restore
 from runtime.ipc.sandbox import Sandbox
-from runtime.models import archives
+from runtime.models import archives, labels
 from runtime.models.binding import Binder
-from runtime.models.bundle import CONFIG, LABELS, MANIFEST, Bundle, Manifest, Member, inside
+from runtime.models.bundle import CONFIG, LABELS, MANIFEST, OUTPUT_LABELS, Bundle, Manifest, Member, inside
 from runtime.models.facts import SERVED_SUFFIX
 from runtime.models.library import Library
 from runtime.models.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
@@ -23,6 +23,7 @@ from runtime.models.syncing import StoreSync
 from runtime.pool.pool import Pool
 from runtime.tensors import Tensor
 from runtime.triton import config as triton
+from runtime.triton import uploaded
 
 _QUANTIZE_SECONDS = 3600.0
 
@@ -47,10 +48,16 @@ class Publisher:
         self, name: str, number: int | None, file: Path, parent: Version | None = None
     ) -> Version:
         """Returns once the model in `file` is stored and serving."""
+        if number == 0:
+            raise errors.InvalidError("an upload's version is a whole number from 1 up")
         return await self._upload(name, number, file, parent, 0)
 
     async def define_pipeline(self, name: str, pipeline: Pipeline) -> Version:
         self._library.check_writable(name)
+        steps = (
+            msgspec.structs.replace(step, model=self._library.spelled(step.model)) for step in pipeline.steps
+        )
+        pipeline = Pipeline(tuple(steps), pipeline.outputs)
         for step in pipeline.steps[:MAX_STEPS]:
             if step.model not in self._registry.entries:
                 await self._store_sync.look_up(step.model)
@@ -104,6 +111,7 @@ class Publisher:
             each.model_layout = each.model_layout or binder.input_spec(tensor).layout
         async with self._scratch.temporary() as folder:
             await self._derive(self._sandbox, "adapt:adapt", parent, name, folder, steps)
+            await asyncio.to_thread(labels.write_labels, parent.base.outputs, folder / "variant")
             return await self._publish_variant(parent, name, folder, keeps_signature=False)
 
     async def quantize(
@@ -128,6 +136,7 @@ class Publisher:
         folder = self._scratch.new_folder()
         try:
             bundle = await self._loader.unpack(file, folder)
+            await asyncio.to_thread(uploaded.check, bundle)
             if bundle.manifest.members:
                 file = await self._install_members(bundle, folder, depth)
                 try:
@@ -143,7 +152,7 @@ class Publisher:
             raise errors.InvalidError(f"a step cannot be run: {error}") from None
 
     def _with_digest(self, name: str, digest: str) -> Version | None:
-        loaded = (entry.loaded for entry in self._registry.versions(name).values())
+        loaded = (entry.loaded for entry in self._registry.versions(self._library.spelled(name)).values())
         return next((each for each in loaded if each and each.bundle.digest == digest), None)
 
     async def _install_members(self, bundle: Bundle, folder: Path, depth: int) -> Path:
@@ -200,7 +209,7 @@ class Publisher:
         self, parent: Version, name: str, folder: Path, keeps_signature: bool
     ) -> Version:
         files = archives.files_in(folder / "variant")
-        carried = {LABELS}
+        carried = {LABELS, OUTPUT_LABELS} if keeps_signature else set()
         if keeps_signature and parent.config is not None:
             carried |= {CONFIG, *triton.referenced_files(parent.config)}
         files |= {

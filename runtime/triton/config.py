@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from runtime.errors import InvalidError
 from runtime.graphs.state import zeros
 from runtime.models.bundle import inside
+from runtime.models.labels import read_labels as read_labels
 from runtime.models.model import Batching, Control, Model, Pipeline, State, StateLink, Step
 from runtime.tensors import (
     DTYPES,
@@ -22,6 +23,7 @@ from runtime.tensors import (
     Tensor,
     TensorSpec,
     from_binary,
+    has_batch_axis,
     shapes_agree,
 )
 from runtime.triton.description import REPORTED_BATCH_SIZE
@@ -60,7 +62,7 @@ def referenced_files(config: Config) -> set[str]:
 
 
 def lead_with_batch(specs: Iterable[TensorSpec]) -> bool:
-    return all(spec.shape and spec.shape[0] == -1 for spec in specs if not (spec.optional or spec.hidden))
+    return all(has_batch_axis(spec) for spec in specs if not (spec.optional or spec.hidden))
 
 
 def apply(config: Config, model: Model, folder: Path, devices: Sequence[str]) -> Model:
@@ -75,7 +77,9 @@ def apply(config: Config, model: Model, folder: Path, devices: Sequence[str]) ->
             labels = read_labels(_file(folder, each.label_filename))
             outputs[each.name] = replace(outputs[each.name], labels=labels)
     for spec in model.inputs:
-        inputs.setdefault(spec.name, replace(spec, hidden=spec.optional and bool(config.input)))
+        # A config with a batch axis has no way to show an input that lacks one.
+        is_unlisted = bool(config.input) or (bool(batch) and not has_batch_axis(spec))
+        inputs.setdefault(spec.name, replace(spec, hidden=spec.optional and is_unlisted))
     for spec in model.outputs:
         outputs.setdefault(spec.name, replace(spec, hidden=bool(config.output)))
     state = _state(config, batch, folder) if config.HasField("sequence_batching") else None
@@ -109,13 +113,6 @@ def warm_up(sample: Any, batched: bool, folder: Path) -> list[Tensor]:
         values = np.random.default_rng(0).random(shape, np.float32) if is_random else row
         tensors.append(Tensor.of(name, np.broadcast_to(values, shape).astype(row.dtype, order="C")))
     return tensors
-
-
-def read_labels(path: Path) -> tuple[str, ...]:
-    try:
-        return tuple(path.read_text("utf-8-sig").removesuffix("\n").split("\n"))
-    except UnicodeDecodeError as error:
-        raise InvalidError(f"the label file '{path.name}' is not UTF-8 text: {error}") from None
 
 
 def _datatype(entry: Any) -> str:
@@ -153,6 +150,9 @@ def _declared(entry: Any, role: str, specs: Sequence[TensorSpec], batch: Shape) 
     ):
         raise InvalidError(f"the config's {role} '{entry.name}' has dims and a reshape of different sizes")
     seen = shape if model_shape is None else model_shape
+    # Triton has a scalar listed with sizes of 1. An output of unknown rank may turn out to be one.
+    if set(seen) == {1} and (spec.shape == () or (spec.shape is None and role == "output")):
+        return replace(spec, shape=shape, model_shape=())
     if min((*shape, *seen)) < -1 or not shapes_agree(seen, spec.shape):
         raise InvalidError(
             f"the config gives {role} '{entry.name}' the shape {list(seen)} "

@@ -3,9 +3,7 @@
 from typing import Any
 
 from runtime.models.model import Model
-from runtime.tensors import (
-    TensorSpec,
-)
+from runtime.tensors import TensorSpec, has_batch_axis
 from runtime.triton.schema import Config, new_config_class
 
 # What clients are told where the limit follows the measured cost.
@@ -23,7 +21,8 @@ def describe(model: Model, given: Config | None) -> Config:
     )
     # perf_analyzer cannot fill an input that has nothing but a batch axis.
     has_bare_input = any(spec.shape == (-1,) and not spec.hidden for spec in model.inputs)
-    batched = model.batched and (config.max_batch_size > 0 or not has_bare_input)
+    all_batched = all(has_batch_axis(spec) for spec in (*model.inputs, *model.outputs) if not spec.hidden)
+    batched = model.batched and all_batched and (config.max_batch_size > 0 or not has_bare_input)
     config.max_batch_size = (model.batching.max_batch_size or REPORTED_BATCH_SIZE) if batched else 0
     if not model.pipeline:
         config.default_model_filename = config.default_model_filename or "model.onnx"
@@ -57,10 +56,9 @@ def describe(model: Model, given: Config | None) -> Config:
 
 def _describe_tensor(entry: Any, spec: TensorSpec, batched: bool) -> None:
     entry.data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
-    dims = (-1,) if spec.shape is None else spec.shape[batched:]
-    entry.dims[:] = dims or [1]
-    if spec.model_shape is not None or not dims:
-        entry.reshape.SetInParent()
-        entry.reshape.shape[:] = (spec.model_shape or ())[batched:]
-    if spec.optional and hasattr(entry, "optional"):
-        entry.optional = True
+    # Clients take the shape to be `dims` after any batch axis, so that must be the shape in the metadata.
+    entry.dims[:] = (-1,) if spec.shape is None else spec.shape[batched:]
+    if entry.HasField("reshape") and spec.model_shape:
+        entry.reshape.shape[:] = spec.model_shape[batched:]
+    if hasattr(entry, "optional"):
+        entry.optional = spec.optional

@@ -21,7 +21,6 @@ _UNSUPPORTED = (
     "input.is_non_linear_format_io",
     "input.is_shape_tensor",
     "model_operations.op_library_filename",
-    "model_repository_agents.agents",
     "model_transaction_policy.decoupled",
     "output.is_non_linear_format_io",
     "output.is_shape_tensor",
@@ -36,6 +35,7 @@ _HONOURED = (
     "instance_group.gpus",
     "instance_group.kind",
     "max_batch_size",
+    "model_repository_agents",
     "model_warmup",
     "name",
     "output",
@@ -88,6 +88,12 @@ def check(config: Config) -> list[str]:
         if getattr(config, field) not in ("", *allowed):
             raise InvalidError(
                 f"the config's {field} is '{getattr(config, field)}'; only ONNX models are served"
+            )
+    for agent in config.model_repository_agents.agents:
+        if agent.name != "checksum":
+            raise InvalidError(
+                f"the config's 'model_repository_agents.agents' has '{agent.name[:200]}', which could change "
+                "the model's files; only 'checksum' is supported"
             )
     fields = sorted(set(_set_fields(config, "")))
     for field in fields:

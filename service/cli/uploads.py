@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import InvalidError
+from runtime.models import names
 from runtime.models.archives import is_archive
 from runtime.models.formats import may_have_external_data
 from service.cli import terminal
@@ -36,8 +37,7 @@ def push(address: Address, source: Path, name: str | None) -> None:
 
 def name_of(source: Path) -> str:
     """The file's name, without what a model's name cannot hold."""
-    stem = SUFFIXES.sub("", Path(os.path.abspath(source)).name)
-    return re.sub(r"^[\W_]+", "", re.sub(r"[^\w .+()-]", "_", stem)) or "model"
+    return names.from_text(SUFFIXES.sub("", Path(os.path.abspath(source)).name))
 
 
 def upload(client: Client, source: Path, name: str) -> Any:
@@ -60,9 +60,9 @@ def upload(client: Client, source: Path, name: str) -> Any:
 def _folder_files(folder: Path) -> dict[str, Path]:
     """Hidden files, such as .git, are left out. Links are followed: a hub's cache is made of them."""
     files: dict[str, Path] = {}
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, filenames in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name[0] != "."]
-        paths = (Path(parent, name) for name in names if name[0] != ".")
+        paths = (Path(parent, name) for name in filenames if name[0] != ".")
         files |= {str(path.relative_to(folder)): path for path in paths if path.is_file()}
     if not any(name.lower().endswith((".onnx", ".ort", ".pbtxt", "opserve.json")) for name in files):
         raise InvalidError(f"the folder '{folder}' holds no .onnx or .ort file")

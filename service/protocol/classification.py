@@ -1,27 +1,59 @@
 """Triton's classification extension: an output's top classes, as strings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from runtime.errors import InvalidError
 from runtime.models.binding import Binder
 from runtime.tensors import FLOATS, Tensor, pack_strings
+from service.protocol.request import InferRequest
 
 
-def classify(binder: Binder, outputs: list[Tensor], counts: Mapping[str, int]) -> list[Tensor]:
-    return [
-        top_classes(
-            each, counts[each.name], binder.labels_of(each.name), binder.model.has_batch_axis_first(each)
+def outputs_to_compute(binder: Binder, request: InferRequest) -> tuple[str, ...]:
+    """The requested outputs, and the indices of each top-k output that is to be classified."""
+    outputs = request.outputs
+    for name in request.classes or ():
+        indices = binder.outputs[name].indices if name in binder.outputs else None
+        if indices is None:
+            continue
+        if indices not in binder.outputs:
+            raise InvalidError(
+                f"output '{name}' holds only the top scores, so classification needs their indices; "
+                "add those to the pipeline's outputs"
+            )
+        if not request.options.output_layouts.keys().isdisjoint((name, indices)):
+            raise InvalidError(f"output '{name}' holds only the top scores; ask for classes or a layout")
+        if indices not in outputs:
+            outputs += (indices,)
+    return outputs
+
+
+def classify(
+    binder: Binder, outputs: list[Tensor], counts: Mapping[str, int], requested: Sequence[str] = ()
+) -> list[Tensor]:
+    """The `requested` outputs, with the top classes in place of those that have a count."""
+    by_name = {each.name: each for each in outputs}
+
+    def classes_of(tensor: Tensor) -> Tensor:
+        spec = binder.outputs[tensor.name]
+        indices = by_name.get(spec.indices) if spec.indices else None
+        return top_classes(
+            tensor, counts[tensor.name], spec.labels, binder.has_batch_axis_first(tensor), indices
         )
-        if each.name in counts
-        else each
+
+    return [
+        classes_of(each) if each.name in counts else each
         for each in outputs
+        if not requested or each.name in requested
     ]
 
 
-def top_classes(tensor: Tensor, count: int, labels: tuple[str, ...], batched: bool) -> Tensor:
+def top_classes(
+    tensor: Tensor, count: int, labels: tuple[str, ...], batched: bool, indices: Tensor | None = None
+) -> Tensor:
+    """A score's class is its position, or else what `indices` holds at that position."""
     if tensor.datatype in ("BYTES", "BOOL"):
         raise InvalidError(f"output '{tensor.name}' is {tensor.datatype}; classification needs numbers")
     rows = tensor.shape[:1] if batched else ()
@@ -34,6 +66,8 @@ def top_classes(tensor: Tensor, count: int, labels: tuple[str, ...], batched: bo
         :, : min(count, scores.shape[1])
     ]
     values = np.take_along_axis(scores, best, axis=1)
+    if indices is not None:
+        best = np.take_along_axis(indices.array().reshape(scores.shape), best, axis=1)
     texts = [
         ":".join(
             [f"{value:.6f}" if is_float else str(value), str(index), *filter(None, labels[index : index + 1])]

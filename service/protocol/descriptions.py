@@ -53,6 +53,7 @@ def _tensor(spec: TensorSpec) -> Description:
 
 
 async def unready_reason(runtime: Runtime, name: str, number: int | None) -> OpserveError | None:
+    name = runtime.library.spelled(name)
     try:
         if not runtime.registry.versions(name):
             await runtime.find(name, number)
@@ -65,6 +66,10 @@ async def unready_reason(runtime: Runtime, name: str, number: int | None) -> Ops
 
 
 def index(runtime: Runtime, ready_only: bool = False) -> list[Description]:
+    return versions(runtime, ready_only)
+
+
+def versions(runtime: Runtime, ready_only: bool = False) -> list[Description]:
     return [
         {"name": entry.name, "version": str(entry.number), "state": entry.state}
         | ({"reason": entry.reason} if entry.reason else {})
@@ -76,7 +81,7 @@ def index(runtime: Runtime, ready_only: bool = False) -> list[Description]:
 def served(runtime: Runtime, name: str | None, number: int | None) -> list[Model]:
     """The versions that a statistics request covers."""
     if name:
-        runtime.registry.loaded(name, number)
+        name = runtime.registry.loaded(runtime.library.spelled(name), number).base.name
     models = (entry.loaded.base for entry in runtime.registry if entry.loaded)
     return [each for each in models if name in (None, "", each.name) and number in (None, each.version)]
 

@@ -1,0 +1,44 @@
+"""The config of an uploaded archive. Its fields that choose among a repository's files are checked here."""
+
+from runtime.errors import InvalidError
+from runtime.models import archives
+from runtime.models.bundle import CONFIG, MANIFEST, Bundle, inside
+from runtime.triton import checksums, schema
+
+
+def check(bundle: Bundle) -> None:
+    """Raises for whatever of the config the upload would ignore. It blocks.
+
+    Only new uploads are checked, since what is in the store must always open. An export or a variant, known
+    by its manifest, is not checked either: its config describes the folder that its files first came from.
+    """
+    root, files = bundle.root, archives.files_in(bundle.root)
+    if MANIFEST in files:
+        return
+    if CONFIG not in files:
+        if misplaced := [name for name, path in files.items() if path.name == CONFIG]:
+            raise InvalidError(f"'{misplaced[0]}' would be ignored; move it to the top of the archive")
+        return
+    schema.check(config := schema.read(root / CONFIG))
+    policy = config.version_policy.WhichOneof("policy_choice")
+    versions = {top for name in files if (top := name.partition("/")[0]).isdecimal()}
+    if policy in ("latest", "specific") or (policy and len(versions) > 1):
+        raise InvalidError(
+            "the config's 'version_policy' cannot apply to an upload, which adds one version, served until "
+            "it is deleted; remove the field, or serve the folder as a PATH"
+        )
+    if bundle.model and (filename := config.default_model_filename):
+        named = inside(root, filename, "default_model_filename").relative_to(root)
+        if not any(str(each).endswith(f"/{named}") for each in (bundle.model, bundle.model.parent)):
+            raise InvalidError(
+                f"the config's 'default_model_filename' is '{filename}', but the archive's model is "
+                f"'{bundle.model.relative_to(root)}'; keep only the model to serve, or remove the field"
+            )
+    checksums.verify(checksums.expected(config, root), root)
+
+
+def as_served(config: schema.Config | None) -> schema.Config | None:
+    """The config to report for a stored version. All of those are served, whatever an export's policy."""
+    if config is not None:
+        config.version_policy.all.SetInParent()
+    return config
