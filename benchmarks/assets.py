@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from benchmarks.resnet import resnet18_graph
 
 CACHE = Path(__file__).resolve().parents[1] / ".cache"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def cached(name: str, write: Callable[[Path], object]) -> Path:
@@ -79,3 +80,19 @@ def resnet18() -> Path:
         onnx.save_model(resnet18_graph(weights), target, format="protobuf")
 
     return cached("resnet18.onnx", build)
+
+
+def reranker() -> Path:
+    """A MiniLM cross-encoder, from PyTorch's default exporter. Needs the `exports` extra."""
+
+    def build(target: Path) -> None:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        from benchmarks.exporting import export
+
+        pairs = ["a query", "another"], ["a passage", "a passage that is longer"]
+        tokens = AutoTokenizer.from_pretrained(RERANKER)(*pairs, padding=True, return_tensors="pt")
+        sample = {name: tokens[name] for name in ("input_ids", "attention_mask", "token_type_ids")}
+        export(AutoModelForSequenceClassification.from_pretrained(RERANKER), sample, target)
+
+    return cached("reranker.onnx", build)

@@ -28,6 +28,7 @@ def generated(graph: str, dtype: type = np.float32, **weight_shapes: tuple[int, 
 
 MODELS: dict[str, Callable[[], Path]] = {
     "minilm": assets.minilm,
+    "reranker": assets.reranker,
     "resnet18": assets.resnet18,
     "mlp": partial(
         generated,

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from benchmarks.models import FIELDS, MODELS
+from benchmarks.passages import passages
 
 Tensors = dict[str, np.ndarray]
 Encoding = Literal["json", "nested", "gzip", "binary", "grpc"]
@@ -84,6 +86,10 @@ CONV = Workload("conv", noise(1, 64, 32, 32, dtype=np.float16), 8, "binary")
 TEXT = Workload("minilm", sentence, 16, distinct_requests=128)
 
 CORE = {
+    "rerank": Workload("reranker", partial(passages, 16), 2, target=2.2, distinct_requests=8),
+    "max-length": Workload(
+        "reranker", partial(passages, 1, padded_to=256), 8, target=4.0, distinct_requests=64
+    ),
     "small": replace(SMALL, target=3.2),
     "single": replace(SMALL, connections=1, target=1.35),
     "table": replace(TABLE, target=1.7),
