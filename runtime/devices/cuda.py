@@ -167,6 +167,14 @@ class CudaEngine(Engine):
         self._longest = max(self._longest, staged.length)
         return {name: self._session.as_array(name, array) for name, array in outputs.items()}
 
+    def arrays_in(self, feeds: Any) -> dict[str, Array]:
+        return feeds.feeds if isinstance(feeds, _Staged) else dict(feeds)
+
+    def release_memory(self) -> None:
+        # A captured graph goes on using addresses that the arena counts as free.
+        if not self._graphs:
+            super().release_memory()
+
     def close(self) -> None:
         self._graphs.clear()
         super().close()

@@ -30,6 +30,10 @@ class Device(msgspec.Struct, frozen=True):
         return self.provider != CPU_PROVIDER
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.kind in ("cuda", "tensorrt") and not self.library
+
+    @property
     def timing(self) -> str:
         """What the profiler's node times are here: accelerators only launch a node's work."""
         return "launch" if self.is_accelerator else "compute"

@@ -1,5 +1,6 @@
 """A model open on a worker's device: stages a batch, runs it, and notes the runs that are profiled."""
 
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from runtime.batching import merging
 from runtime.batching.rows import RowPlan
 from runtime.devices.device import CPU_PROVIDER, Device
 from runtime.devices.messages import Hosting, Opened
-from runtime.devices.session import Session
+from runtime.devices.session import DeviceFullError, Session, run_options
 from runtime.errors import InvalidError
 from runtime.profiling.sampling import Window
-from runtime.tensors import Array, Tensor
+from runtime.tensors import Array, Shape, Tensor
 
 _RUNAWAY_BYTES = 64 << 20
 _TWIN_BELOW_BYTES = 2 << 20
@@ -37,9 +38,13 @@ class Engine:
         self.row_seconds = 0.0
         # The batch sizes that run best, if it matters.
         self.sizes: tuple[int, ...] = ()
+        # What the current run may take beyond the run timeout, because the provider compiles for its shapes.
+        self.extra_seconds = 0.0
         self._index_bounds: dict[str, int] = {}
         self._has_loops = profile and any(node[1] in ("Loop", "Scan") for node in self._session.placement())
         self._bytes_before_run = math.inf
+        self._arena = f"gpu:{device.index}" if device.is_nvidia else None
+        self._warm_up = hosting.warm_up
         if device.is_accelerator:
             self.opened.cpu_fallback_nodes = sum(
                 node[2] == CPU_PROVIDER for node in self._session.placement()
@@ -98,8 +103,12 @@ class Engine:
             self._bytes_before_run = psutil.Process().memory_info().rss
         outputs = self.execute(feeds, names, options)
         window.rows.pop()
-        window.note(rows, time.monotonic())
+        window.note(rows, time.monotonic(), self.arrays_in(feeds))
         return outputs
+
+    def arrays_in(self, feeds: Any) -> dict[str, Array]:
+        """The input arrays of a run, whether or not `stage` prepared it."""
+        return dict(feeds)
 
     def abandon_runaway_window(self) -> bool:
         """Called by the watchdog during a run. The profiler keeps 2 KB for each node of a loop's turn."""
@@ -124,11 +133,21 @@ class Engine:
                 wrong = indices[(indices < -bound) | (indices >= bound)][0]
                 raise InvalidError(f"input '{name}' holds the index {wrong}, but its table has {bound} rows")
 
+    def release_memory(self) -> None:
+        """Gives a card the working memory back that this model's own arena has kept."""
+        if not (self._arena and self._warm_up):
+            return
+        options = run_options()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arena)
+        # An arena shrinks only at the end of a run.
+        with contextlib.suppress(InvalidError, DeviceFullError):
+            self.run({each.name: each.array() for each in self._warm_up}, (), options)
+
     def close(self) -> None:
         del self._session, self._one_threaded
 
-    def harvest(self) -> tuple[bytes, list[int | None]]:
+    def harvest(self) -> tuple[bytes, list[int | None], list[dict[str, Shape]]]:
         """Ends the window. The session goes on serving, without the profiler's cost."""
         assert self.window is not None
-        rows, self.window = self.window.rows, None
-        return self._session.end_profiling(), rows
+        window, self.window = self.window, None
+        return self._session.end_profiling(), window.rows, window.input_shapes

@@ -5,9 +5,8 @@ from pathlib import Path
 import msgspec
 
 from runtime.batching.rows import RowPlan
+from runtime.devices.served import SERVED_SUFFIX as SERVED_SUFFIX
 from runtime.tensors import StoredTensor, TensorSpec
-
-SERVED_SUFFIX = ".served"
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -31,3 +30,5 @@ class Facts(msgspec.Struct, frozen=True):
     rows: RowPlan
     trial: Trial
     seconds: dict[str, float]
+    # The longest sequence that its position table has room for, if it has one.
+    max_length: int | None = None

@@ -13,6 +13,7 @@ from runtime.batching.rows import RowPlan
 from runtime.devices.device import Device
 from runtime.devices.session import Session
 from runtime.errors import InvalidError
+from runtime.graphs.adapt import top_k_outputs
 from runtime.graphs.files import is_ort_format
 from runtime.models import edges, intake
 from runtime.models.bundle import inside
@@ -21,7 +22,7 @@ from runtime.models.trials import try_guesses
 from runtime.tensors import TensorSpec
 
 
-def inspect(model: Path, device: Device, try_out: bool) -> Facts:
+def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...] = ()) -> Facts:
     host.keep_freed_memory()
     began = time.monotonic()
     compiled = is_ort_format(model)
@@ -38,9 +39,11 @@ def inspect(model: Path, device: Device, try_out: bool) -> Facts:
         model = model.with_name(model.name + SERVED_SUFFIX)
         model.write_bytes(proto.SerializeToString())
     bounds = edges.index_bounds(proto)
+    top_k = top_k_outputs(proto.graph)
     del proto
     session = Session(model, device, bfloat16_outputs=widened)
     inputs, outputs = _signature(session, scalars, classes, widened)
+    outputs = tuple(msgspec.structs.replace(spec, indices=top_k.get(spec.name)) for spec in outputs)
     if compiled and all(spec.shape and spec.shape[0] == -1 for spec in (*inputs, *outputs)):
         plan = RowPlan(False, unproven, {spec.name: 0 for spec in inputs}, {spec.name: 0 for spec in outputs})
     properties = dict(session.engine.get_modelmeta().custom_metadata_map)
@@ -60,7 +63,8 @@ def _check_external_data(proto: ModelProto, folder: Path) -> int:
         path = inside(folder, location, "the external data file")
         if not path.is_file():
             raise InvalidError(
-                f"the model's external data file '{location}' is missing; put both in one folder, zip or tar"
+                f"the model keeps its weights in the external data file '{location}', which is missing; "
+                "upload with 'opserve push MODEL.onnx', which sends both, or put both in one folder, zip or tar"
             )
         if (size := path.stat().st_size) < needed:
             raise InvalidError(f"the external data file '{location}' is cut off: {size} of {needed} bytes")
