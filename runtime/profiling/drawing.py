@@ -14,6 +14,7 @@ _INK, _FAINT_INK, _LINE = "#1b2430", "#323b47", "#8c96a5"
 def graph_json(plan: Report, summary: Report) -> Report:
     """Every task, unfolded, with its `seconds` per run, `share` and `color`. Edges join task ids."""
     return {
+        "source": summary["source"],
         "runs": summary["runs"],
         "inputs": plan["inputs"],
         "outputs": plan["outputs"],
@@ -69,9 +70,8 @@ def _caption(plan: Report, summary: Report) -> str:
     runs = summary["runs"]
     if not runs:
         return f"{len(plan['tasks'])} nodes, not yet profiled"
-    return (
-        f"{len(plan['tasks'])} nodes, {duration_text(summary['run_seconds'] / runs)} a run (mean of {runs})"
-    )
+    mean = duration_text(summary["run_seconds"] / runs)
+    return f"{len(plan['tasks'])} nodes, {mean} a run (mean of {runs} {summary['source']})"
 
 
 def _header(plan: Report, summary: Report) -> list[str]:

@@ -1,6 +1,8 @@
 """The supervisor's view of profiles and plans: what workers have sampled, and what is measured on demand."""
 
+import contextlib
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -13,19 +15,12 @@ from runtime.models.registry import Registry
 from runtime.pool.pool import Pool
 from runtime.profiling import report
 from runtime.profiling.pipelines import chained_runs, joined_plan
-from runtime.profiling.report import Report
+from runtime.profiling.report import Profile, Report, Source
 from runtime.profiling.trace import RunTrace
 from runtime.tensors import Tensor
 
 _MEASURE_SECONDS = 20.0
-
-
-class Profile(msgspec.Struct):
-    """`timing` is "compute", or on an accelerator "launch" or "device"."""
-
-    runs: list[RunTrace]
-    device: str
-    timing: str
+_KEPT_MEASURED_RUNS = 32
 
 
 class Profiler:
@@ -41,6 +36,16 @@ class Profiler:
         self._registry, self._loader, self._pool = registry, loader, pool
         self._sandbox, self._blocking_sandbox = sandbox, blocking_sandbox
         self._run_timeout_seconds = run_timeout_seconds
+        # Each version's latest measurement, which is never mixed with its live samples.
+        self._measured: WeakKeyDictionary[Version, Profile] = WeakKeyDictionary()
+
+    def latest(self, version: Version, source: Source, device_name: str | None) -> Profile:
+        if source == "live":
+            return self.sampled(version, device_name)
+        device, kept = self._device(version, device_name), self._measured.get(version)
+        if kept and (not device_name or kept.device == device.name):
+            return kept
+        return Profile([], device.name, device.timing, "measured")
 
     def sampled(self, version: Version, device_name: str | None) -> Profile:
         """The latest live samples: of the named device, or of all like the first that has any."""
@@ -91,10 +96,32 @@ class Profiler:
             version.model, device, inputs, runs, _MEASURE_SECONDS,
             seconds=3 * _MEASURE_SECONDS + 2 * self._run_timeout_seconds,
         )  # fmt: skip
-        profile = Profile(restore(answer, list[RunTrace]), device.name, "device" if blocks else device.timing)
-        if not version.samples.get(device.name) and not blocks:
-            version.samples[device.name] = profile.runs[-16:]
+        timing = "device" if blocks else device.timing
+        profile = Profile(restore(answer, list[RunTrace]), device.name, timing, "measured")
+        self._measured[version] = msgspec.structs.replace(profile, runs=profile.runs[-_KEPT_MEASURED_RUNS:])
         return profile
+
+    async def measure_both(
+        self,
+        version: Version,
+        baseline: Version,
+        request: Sequence[Tensor] | None,
+        runs: int,
+        device_name: str | None,
+    ) -> tuple[Profile, Profile]:
+        """Measures two versions on one request. With none given, it is an example that both take, if any."""
+
+        async def measure(inputs: Sequence[Tensor] | None) -> tuple[Profile, Profile]:
+            before = await self.measure(baseline, inputs, runs, device_name)
+            return await self.measure(version, inputs, runs, device_name), before
+
+        if request is None:
+            # A fixed batch runs at its own size whatever it is sent, so its example is tried first.
+            for each in sorted((version, baseline), key=lambda each: not each.base.rows.fixed_rows):
+                if each.warm_up is not None:
+                    with contextlib.suppress(errors.InvalidError):
+                        return await measure(each.warm_up)
+        return await measure(request)
 
     async def summary(self, version: Version, profile: Profile) -> Report:
         origins = None
@@ -104,7 +131,7 @@ class Profiler:
                 origins = {task["name"]: task["original_nodes"] for task in plan["tasks"]}
             except errors.OpserveError:
                 origins = None  # The timings stand without the names of the original nodes.
-        summary = report.summarize(profile.runs, origins)
+        summary = report.summarize(profile.runs, origins, profile.source)
         node_seconds = sum(op["seconds"] for op in summary["ops"])
         # Near 1 when the ops' times account for the runs; launch times fall far short.
         coverage = node_seconds / summary["run_seconds"] if summary["run_seconds"] else None

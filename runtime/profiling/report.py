@@ -1,16 +1,29 @@
-"""Profiles for people: totals by op type and node, a Chrome trace, and two profiles side by side."""
+"""Profiles for people: totals by op type and node, and a Chrome trace."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from runtime.profiling.trace import NodeTime, RunTrace
 from runtime.tensors import TensorSpec, is_fixed
 
 Report = dict[str, Any]
+# Samples of the requests that the server answered, or runs that were made only to be profiled.
+Source = Literal["live", "measured"]
 
 _LAYOUT_OPS = frozenset({"ReorderInput", "ReorderOutput", "Transpose", "Reformat"})
 _MICROSECONDS = 1e6
 _NODE_TRACK, _SUM_TRACK = 1, 2
+
+
+class Profile(msgspec.Struct):
+    """`timing` is "compute", or on an accelerator "launch" or "device"."""
+
+    runs: list[RunTrace]
+    device: str
+    timing: str
+    source: Source = "live"
 
 
 def category(op_type: str) -> str:
@@ -35,7 +48,9 @@ def duration_text(seconds: float) -> str:
     return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f} {unit}"
 
 
-def summarize(runs: Sequence[RunTrace], origins: Mapping[str, list[str]] | None = None) -> Report:
+def summarize(
+    runs: Sequence[RunTrace], origins: Mapping[str, list[str]] | None = None, source: Source = "live"
+) -> Report:
     """`calls`, `seconds` and `run_seconds` are totals over the runs, and `batch_rows` is their mean size.
 
     Shares are of the time spent in nodes, and shapes are those of a node's latest call.
@@ -63,6 +78,7 @@ def summarize(runs: Sequence[RunTrace], origins: Mapping[str, list[str]] | None 
         for (name, op_type, provider), calls in by_node.items()
     )
     return {
+        "source": source,
         "runs": len(runs),
         "ops": _slowest_first(ops),
         "nodes": _slowest_first(nodes),
@@ -130,42 +146,4 @@ def _slice(name: str, kind: str, track: int, start_us: int, duration_us: int, de
         "ts": start_us,
         "dur": duration_us,
         "args": details,
-    }
-
-
-def compare(summary: Report, baseline: Report) -> Report:
-    """Two summaries op by op, the largest change first. All times and calls are per run.
-
-    `ratio` is this time over the baseline's, or None where the baseline spent none.
-    """
-    ours, theirs = ({op["op_type"]: op for op in side["ops"]} for side in (summary, baseline))
-
-    def per_run(side: Report, total: float) -> float:
-        return float(total / side["runs"]) if side["runs"] else 0.0
-
-    def change(seconds: float, baseline_seconds: float) -> Report:
-        now, before = per_run(summary, seconds), per_run(baseline, baseline_seconds)
-        ratio = now / before if before else None
-        return {"seconds": now, "baseline_seconds": before, "change_seconds": now - before, "ratio": ratio}
-
-    absent = {"seconds": 0.0, "calls": 0}
-    ops = []
-    for op_type in ours | theirs:
-        op, baseline_op = ours.get(op_type, absent), theirs.get(op_type, absent)
-        ops.append(
-            {
-                "op_type": op_type,
-                "category": category(op_type),
-                "calls": per_run(summary, op["calls"]),
-                "baseline_calls": per_run(baseline, baseline_op["calls"]),
-                **change(op["seconds"], baseline_op["seconds"]),
-            }
-        )
-    return {
-        "runs": summary["runs"],
-        "baseline_runs": baseline["runs"],
-        "batch_rows": summary["batch_rows"],
-        "baseline_batch_rows": baseline["batch_rows"],
-        "run": change(summary["run_seconds"], baseline["run_seconds"]),
-        "ops": sorted(ops, key=lambda op: -abs(op["change_seconds"])),
     }

@@ -8,6 +8,7 @@ from runtime.profiling.report import duration_text
 from service.cli import inputs, terminal
 from service.cli.targets import Target
 
+_SOURCES = {"live": "Sampled from live traffic.", "measured": "Measured now, apart from live traffic."}
 _TIMINGS = {
     "compute": "Times are the CPU's compute times.",
     "launch": "Times are those of launching each node's work, not of the device doing it.",
@@ -39,14 +40,14 @@ def show(target: Target, request: Path | None, runs: int | None, trace: Path | N
         f"(mean of {report['runs']}, batch size {report['batch_rows']:.4g})",
         "bold",
     )
-    terminal.say(_TIMINGS[report["timing"]], "dim")
+    terminal.say(f"{_SOURCES[report['source']]} {_TIMINGS[report['timing']]}", "dim")
     _ops(report)
     if nodes:
         _nodes(report, nodes)
-    if target.baseline:
-        _comparison(report["comparison"], "the baseline" if target.file else f"version {target.baseline}")
     if trace:
         terminal.say(f"Wrote {trace}, which Perfetto opens")
+    if target.baseline:
+        _comparison(report["comparison"], "the baseline" if target.file else f"version {target.baseline}")
 
 
 def _op_type(row: Any) -> str:
@@ -84,9 +85,10 @@ def _nodes(report: Any, count: int) -> None:
 
 
 def _comparison(comparison: Any, baseline: str) -> None:
-    if not comparison["baseline_runs"]:
-        raise InvalidError(f"{baseline} has no samples of live traffic to compare with")
+    if comparison["declined"]:
+        raise InvalidError(f"there is no fair comparison with {baseline}: {comparison['declined']}")
     terminal.say(f"Against {baseline} (batch size {comparison['baseline_batch_rows']:.4g})", "bold")
+    terminal.say(f"Runs compared: {comparison['runs']} of each, with the same input shapes.", "dim")
     rows = [("Whole run", comparison["run"]), *((_op_type(op), op) for op in comparison["ops"])]
     terminal.table(
         ["Op type", ">Baseline", ">This", ">Change", ">Ratio"],

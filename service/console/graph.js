@@ -3,9 +3,9 @@
 import { call } from "./api.js";
 import { action, fill, h, save } from "./dom.js";
 
-export function graphTab(path, model) {
+export function graphTab(path, model, shown) {
   const [outlet, canvas] = [h("div"), h("div.card.graph", { tabIndex: 0 }, h("p", "Drawing…"))];
-  const fetchDrawing = async () => (await call("GET", `${path}/graph?format=svg`)).body;
+  const fetchDrawing = async () => (await call("GET", `${path}/graph?format=svg&source=${shown.source}`)).body;
   const redraw = action("button", "Redraw", outlet, async () => {
     // Inline, since an image has no tooltips or searchable text. The page's policy lets no script in it run.
     const drawing = new DOMParser().parseFromString(await (await fetchDrawing()).text(), "image/svg+xml");

@@ -52,6 +52,8 @@ export function modelPage(model, refresh) {
     );
   }
   const tabs = new Map();
+  // The Profile tab chooses between live samples and a measurement, and the Graph tab follows it.
+  const shown = { source: "live" };
 
   function update({ traffic }, versions, route) {
     setOptions(picker, versions.map(({ version }) => [version, `Version ${version}`]), model.version);
@@ -63,7 +65,7 @@ export function modelPage(model, refresh) {
       return h("a", { href, ariaCurrent: tab === current ? "page" : null }, label);
     };
     refill(links, [...TABS].map(link));
-    if (!tabs.has(current)) tabs.set(current, TABS.get(current)[1](path, model));
+    if (!tabs.has(current)) tabs.set(current, TABS.get(current)[1](path, model, shown));
     const tab = tabs.get(current);
     const isOpening = panel.firstChild !== tab.element;
     if (isOpening) fill(panel, tab.element);

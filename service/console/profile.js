@@ -12,12 +12,12 @@ const TIMINGS = {
   device: "Device time: each node was waited for.",
 };
 
-export function profileTab(path, model) {
+export function profileTab(path, model, shown) {
   const [outlet, summary, results] = [h("div"), h("p.grow"), h("div.stack")];
   const baseline = h("select", { ariaLabel: "Compare with" });
   const canMeasure = model.platform !== "ensemble";
   // A measurement stays on show until live samples are asked for again.
-  let isMeasured = false;
+  const isMeasured = () => shown.source === "measured";
   let [loadedAt, latest] = [0, 0];
 
   async function load(measures, options) {
@@ -27,10 +27,10 @@ export function profileTab(path, model) {
     try {
       const report = await json(measures ? "POST" : "GET", `${path}/profile${query}`, options);
       if (turn !== latest) return;
-      isMeasured = measures;
-      live.hidden = !isMeasured;
+      shown.source = report.source;
+      live.hidden = !isMeasured();
       trace.hidden = !report.runs;
-      refill(summary, report.runs && describe(report, isMeasured));
+      refill(summary, report.runs && describe(report));
       refill(results, report.runs ? cards(report) : noSamples(canMeasure));
       fill(outlet);
     } finally {
@@ -41,12 +41,12 @@ export function profileTab(path, model) {
   const live = action("button", "Live samples", outlet, () => load(false));
   const measure = action("button.primary", "Measure now", outlet, () => load(true));
   const trace = action("button", "Download trace", outlet, async () => {
-    const { body } = await call(isMeasured ? "POST" : "GET", `${path}/profile?format=chrome`);
+    const { body } = await call("GET", `${path}/profile?format=chrome&source=${shown.source}`);
     save(body, `${model.name}-${model.version}.trace.json`);
   });
   trace.title = "A Chrome trace, which Perfetto opens";
   live.hidden = trace.hidden = true;
-  baseline.onchange = () => load(isMeasured).catch(showProblem);
+  baseline.onchange = () => load(isMeasured()).catch(showProblem);
 
   function update(isOpening, versions) {
     const others = versions.filter((each) => each.state === "READY" && each.version !== model.version);
@@ -54,15 +54,15 @@ export function profileTab(path, model) {
     setOptions(baseline, [["", "Compare with…"], ...options]);
     baseline.hidden = !others.length;
     const isStale = Date.now() - loadedAt > (isOpening ? 0 : REFRESH_MS);
-    if (isStale && !isMeasured) load(false, { background: true }).catch(showProblem);
+    if (isStale && !isMeasured()) load(false, { background: true }).catch(showProblem);
   }
 
   const toolbar = h("div.toolbar", summary, baseline, live, trace, canMeasure && measure);
   return { element: h("div", toolbar, outlet, results), update };
 }
 
-function describe(report, isMeasured) {
-  const source = `${report.runs} ${isMeasured ? "measured" : "sampled"} runs`;
+function describe(report) {
+  const source = `${report.runs} ${report.source === "live" ? "sampled" : "measured"} runs`;
   return [
     h("strong", `${duration(report.run_seconds / report.runs)} a run`),
     ` on ${report.device}, batch size ${number(report.batch_rows)}, from ${source}`,
@@ -79,7 +79,7 @@ const card = (name, title, ...content) => h(`section.card.${name}`, h("h2", titl
 
 const opType = (row) => [row.op_type, row.category !== "compute" && h(`span.tag.${row.category}`, row.category)];
 
-function cards({ runs, ops, nodes, comparison }) {
+function cards({ source, runs, ops, nodes, comparison }) {
   const cost = (row, rows) => [
     bar(row.share / (rows[0].share || 1), row.category),
     percent(row.share),
@@ -93,15 +93,18 @@ function cards({ runs, ops, nodes, comparison }) {
     ...cost(node, nodes),
   ]);
   return [
-    comparison && comparisonCard(comparison),
+    comparison && comparisonCard(comparison, source),
     card("ops", "Time by op type", table(["Op type", "", ">Share", ">Time", ">Calls"], opRows)),
     card("nodes", "Slowest nodes", table(["Node", "Op type", "Output", "", ">Share", ">Time"], nodeRows)),
   ];
 }
 
-function comparisonCard({ baseline_version, baseline_runs, baseline_batch_rows, run, ops }) {
+function comparisonCard({ baseline_version, declined, runs, batch_rows, run, ops }, source) {
   const title = `Against version ${baseline_version}`;
-  if (!baseline_runs) return card("comparison", title, h("p", "That version has no samples. Measure now to run both."));
+  if (declined) {
+    const hint = source === "live" ? " Measure now runs both on one request." : "";
+    return card("comparison", title, h("p", `There is no fair comparison: ${declined}.${hint}`));
+  }
   const longest = Math.max(...ops.flatMap((op) => [op.seconds, op.baseline_seconds])) || 1;
   const row = (label, bars, { seconds, baseline_seconds, change_seconds, ratio }) => [
     label,
@@ -114,7 +117,7 @@ function comparisonCard({ baseline_version, baseline_runs, baseline_batch_rows, 
   const bars = (op) => [bar(op.baseline_seconds / longest, "baseline"), bar(op.seconds / longest, op.category)];
   return card(
     "comparison",
-    [title, h("small", ` at batch size ${number(baseline_batch_rows)}`, h("span", ", in grey"))],
+    [title, h("small", ` on ${runs} like runs of batch size ${number(batch_rows)}`, h("span", ", in grey"))],
     table(
       ["Op type", "", `>Version ${baseline_version}`, ">This", ">Change", ">Ratio"],
       [row(h("strong", "Whole run"), "", run), ...ops.map((op) => row(opType(op), bars(op), op))],

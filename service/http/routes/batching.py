@@ -1,44 +1,78 @@
 """A version's batching, which can change while it serves."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import Request, Response
 
-from runtime.models.model import Batching
+from runtime.errors import InvalidError
+from runtime.models.loading import Version, configured
+from runtime.models.model import Batching, Model
 from service.access import Need
-from service.http import bodies
 from service.http.bodies import json_response
+from service.http.routes import strict
 from service.http.routes.common import Routes, Served, runtime_of
 
 route = Routes("settings")
+
+_READ_ONLY = msgspec.Meta(extra_json_schema={"readOnly": True})
+
+
+class BatchingReport(Batching, frozen=True):
+    """The settings, and the read-only facts that follow from them and from the model."""
+
+    merging: Annotated[bool, _READ_ONLY] = False
+    reason: Annotated[str, _READ_ONLY] = ""
+    padding: Annotated[bool, _READ_ONLY] = False
+    fixed_batch_size: Annotated[int | None, _READ_ONLY] = None
+
+
+def _report(model: Model) -> BatchingReport:
+    merging, reason = model.merging()
+    return BatchingReport(
+        **msgspec.structs.asdict(model.batching),
+        merging=merging,
+        reason=reason,
+        padding=merging and model.confirmed and model.rows.padding is not None,
+        fixed_batch_size=model.rows.fixed_rows,
+    )
 
 
 @route("GET", "M/batching", Need.API)
 async def batching(served: Served) -> Response:
     """`merging` says whether requests share runs, and `reason` why."""
-    model = served.model
-    merging, reason = model.merging()
-    padding = merging and model.confirmed and model.rows.padding is not None
-    facts = {
-        "merging": merging,
-        "reason": reason,
-        "padding": padding,
-        "fixed_batch_size": model.rows.fixed_rows,
-    }
-    return json_response(msgspec.structs.asdict(model.batching) | facts)
+    return json_response(_report(served.model))
 
 
-@route("PATCH", "M/batching", Need.ADMIN, Batching)
+@route("PATCH", "M/batching", Need.ADMIN, BatchingReport)
 async def change_batching(request: Request, served: Served) -> Response:
     """Takes effect at the next batch. A `max_batch_size` of null lets the measured cost decide."""
-    fields = await bodies.read_json(request, dict[str, Any])
-    # What GET adds may be sent back with the rest.
+    fields = await strict.read_json(request, dict[str, Any])
+    facts = {field: fields.pop(field) for field in list(fields) if field not in Batching.__struct_fields__}
     changes = {
         field: int(value) if isinstance(value, float) and value.is_integer() else value
         for field, value in fields.items()
-        if field not in ("merging", "reason", "padding", "fixed_batch_size")
-        and (value is not None or field == "max_batch_size")
+        if value is not None or field == "max_batch_size"
     }
+    if facts:
+        _check_read_only(facts, changes, served)
     await runtime_of(request).library.change(served, "batching", changes)
     return await batching(served)
+
+
+def _check_read_only(facts: dict[str, Any], changes: dict[str, Any], served: Version) -> None:
+    """A reply of GET may be sent back with its read-only fields as they were.
+
+    They then describe the version as it is now or, if an older reply is being restored, as it will be.
+    """
+    refused = list(facts)
+    if changes:
+        settings = msgspec.structs.replace(served.settings, batching=served.settings.batching | changes)
+        reports = _report(served.model), _report(configured(served.base, settings))
+        differing = ([field for field in facts if facts[field] != getattr(each, field)] for each in reports)
+        refused = min(differing, key=len)
+    if refused:
+        raise InvalidError(
+            f"the field '{refused[0]}' is read-only: it follows from the model and its settings, so leave it "
+            f"out; the fields that can be changed are {', '.join(Batching.__struct_fields__)}"
+        )

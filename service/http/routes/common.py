@@ -1,4 +1,4 @@
-"""What route modules share: the key check, the two forms of a model's path, and documented bodies."""
+"""What route modules share: the checks, the two forms of a model's path, and documented bodies."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -12,6 +12,7 @@ from runtime.runtime import Runtime
 from service.access import Need
 from service.dataplane import Target
 from service.http.bodies import front_of
+from service.http.routes import strict
 from service.protocol.request import parse_version
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,10 +38,15 @@ def _guard(need: Need) -> list[Any]:
 
 
 class Routes:
-    """A path that begins with `M` stands for a model's, both with a version and without."""
+    """A path that begins with `M` stands for a model's, both with a version and without.
 
-    def __init__(self, tag: str) -> None:
+    Every route but a GET refuses unknown queries, and reads its JSON with `strict.read_json`. The exception
+    is `is_lenient`, for inference and for protocols that others define, whose clients may send more.
+    """
+
+    def __init__(self, tag: str, is_lenient: bool = False) -> None:
         self.router = APIRouter(tags=[tag])
+        self._is_lenient = is_lenient
 
     def __call__(
         self, method: str, path: str, need: Need, body: type | None = None, hidden: bool = False
@@ -52,6 +58,9 @@ class Routes:
                     f"/v2/models/{{name}}{path[1:]}": ["name"],
                     f"/v2/models/{{name}}/versions/{{version}}{path[1:]}": ["name", "version"],
                 }
+            checks = _guard(need)
+            if method != "GET" and not self._is_lenient:
+                checks.append(Depends(strict.guard(body)))
             for form, names in forms.items():
                 extra: dict[str, Any] = {"x-needs": need.name.lower()}
                 if names:
@@ -65,7 +74,7 @@ class Routes:
                     form,
                     handler,
                     methods=[method],
-                    dependencies=_guard(need),
+                    dependencies=checks,
                     response_model=None,
                     openapi_extra=extra,
                     include_in_schema=not hidden,

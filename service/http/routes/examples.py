@@ -10,7 +10,8 @@ from runtime.models import examples
 from runtime.models.loading import Version
 from runtime.tensors import StoredTensor, Tensor
 from service.access import Need
-from service.http import bodies, decoding, encoding
+from service.http import bodies, compression, decoding, encoding
+from service.http.routes import strict
 from service.http.routes.batching import batching
 from service.http.routes.common import Routes, Served, runtime_of, target_of
 from service.http.routes.inference import head_of
@@ -18,14 +19,28 @@ from service.http.routes.inference import head_of
 route = Routes("settings")
 
 
+class SampleRequest(decoding.Body):
+    """An inference request, of which only the input tensors are used."""
+
+    # KServe's client writes this into every request.
+    model_name: str | None = None
+
+
 async def read_example(request: Request, served: Version) -> list[Tensor] | None:
     """The inputs of the inference request in the body, if there is one."""
     head = head_of(request, target_of(request), bodies.MAX_EXAMPLE_BYTES)
     body = await bodies.read(request, head.max_bytes)
-    return None if bodies.is_blank(body) else (await asyncio.to_thread(head.decode, body, served.base)).inputs
+
+    def decode() -> list[Tensor]:
+        coding = head.request_coding
+        plain = compression.inflate(body, coding, head.max_bytes) if coding else body
+        strict.check_fields(memoryview(plain)[: head.json_bytes], request.state.body_type)
+        return decoding.decode(plain, head.json_bytes, served.base).inputs
+
+    return None if bodies.is_blank(body) else await asyncio.to_thread(decode)
 
 
-@route("PUT", "M/example", Need.ADMIN, decoding.Body)
+@route("PUT", "M/example", Need.ADMIN, SampleRequest)
 async def set_example(request: Request, served: Served) -> Response:
     """Keeps a request for warm-up, for confirming that rows are independent, for profiles and the console."""
     inputs = await read_example(request, served)

@@ -13,7 +13,7 @@ from service.http.exchange import Exchange, Head, ReformatExchange, Reply
 from service.http.routes.common import Routes, target_of
 from service.status import CLIENT_GONE
 
-route = Routes("inference")
+route = Routes("inference", is_lenient=True)
 
 
 @route("POST", "M/infer", Need.API, decoding.Body)

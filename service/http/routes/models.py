@@ -11,13 +11,15 @@ from fastapi import Query, Request, Response
 from starlette.responses import StreamingResponse
 
 from runtime import errors
-from runtime.graphs.options import DEFAULT_TOLERANCE, Adaptation, parse_adaptation
+from runtime.graphs.options import DEFAULT_TOLERANCE, InputSteps, OutputSteps, PerChannel, parse_adaptation
 from runtime.models.loading import Version
 from runtime.models.model import Pipeline
 from service.access import Need
 from service.http import bodies, decoding
 from service.http.bodies import json_response
+from service.http.routes import strict
 from service.http.routes.common import FILE, Routes, Served, runtime_of, target_of
+from service.http.routes.examples import SampleRequest
 from service.protocol import descriptions
 
 route = Routes("models")
@@ -27,8 +29,26 @@ NewName = Annotated[
 ]
 
 
-class Calibration(msgspec.Struct, forbid_unknown_fields=True):
-    requests: list[decoding.Body]
+class InputAdaptation(InputSteps):
+    """`std` is another name for `deviation`. `name` is for an entry of a list."""
+
+    std: PerChannel | None = None
+    name: str | None = None
+
+
+class OutputAdaptation(OutputSteps):
+    name: str | None = None
+
+
+class Adaptation(msgspec.Struct):
+    """Every form that `parse_adaptation` takes."""
+
+    inputs: dict[str, InputAdaptation] | list[InputAdaptation] = msgspec.field(default_factory=dict)
+    outputs: dict[str, OutputAdaptation] | list[OutputAdaptation] = msgspec.field(default_factory=dict)
+
+
+class Calibration(msgspec.Struct):
+    requests: list[SampleRequest]
     tolerance: Annotated[float, msgspec.Meta(ge=0)] | None = DEFAULT_TOLERANCE
 
 
@@ -39,7 +59,7 @@ def _published(request: Request, version: Version) -> dict[str, Any]:
 @route("GET", "/v2/models", Need.API)
 async def list_models(request: Request) -> Response:
     runtime = runtime_of(request)
-    listed = descriptions.index(runtime)
+    listed = descriptions.versions(runtime)
     for described, entry in zip(listed, runtime.registry, strict=True):
         described["source"] = entry.origin
         if entry.loaded:
@@ -110,7 +130,7 @@ def _chunks(file: BinaryIO) -> Iterator[bytes]:
 @route("PUT", "/v2/pipelines/{name}", Need.ADMIN, Pipeline)
 async def define_pipeline(request: Request, name: str) -> Response:
     """Each step maps its model's tensor names to the pipeline's. It is then called like any model."""
-    pipeline = await bodies.read_json(request, Pipeline)
+    pipeline = await strict.read_json(request, Pipeline)
     return json_response(
         _published(request, await runtime_of(request).publisher.define_pipeline(name, pipeline))
     )
@@ -131,7 +151,7 @@ async def replace_weights(request: Request, served: Served, new_name: NewName = 
 @route("POST", "M/adapt", Need.ADMIN, Adaptation)
 async def adapt(request: Request, served: Served, new_name: NewName = None) -> Response:
     """A new version with input steps and top-k compiled into its graph."""
-    steps = parse_adaptation(await bodies.read_json(request, dict[str, Any]))
+    steps = parse_adaptation(await strict.read_json(request, dict[str, Any]))
     version = await runtime_of(request).publisher.adapt(served, new_name or served.base.name, steps)
     return json_response(_published(request, version))
 
@@ -139,7 +159,7 @@ async def adapt(request: Request, served: Served, new_name: NewName = None) -> R
 @route("POST", "M/quantize", Need.ADMIN, Calibration)
 async def quantize(request: Request, served: Served, new_name: NewName = None) -> Response:
     """Static INT8, calibrated on the requests. A version is published only if within tolerance and faster."""
-    body = await bodies.read_json(request, Calibration, None)
+    body = await strict.read_json(request, Calibration, None)
     samples = await asyncio.to_thread(lambda: [decoding.read_body(each).inputs for each in body.requests])
     tolerance = DEFAULT_TOLERANCE if body.tolerance is None else body.tolerance
     report, version = await runtime_of(request).publisher.quantize(

@@ -7,19 +7,21 @@ from fastapi import Query, Request, Response
 
 from runtime.models.loading import Version
 from runtime.models.model import REFORMAT
-from runtime.profiling import drawing, report
-from runtime.profiling.profiler import Profile
+from runtime.profiling import comparison, drawing, report
+from runtime.profiling.report import Profile, Source
 from service.access import Need
-from service.http import decoding
 from service.http.bodies import json_response
 from service.http.routes.common import Routes, Served, runtime_of, target_of
-from service.http.routes.examples import read_example
+from service.http.routes.examples import SampleRequest, read_example
 from service.protocol.request import parse_version
 
 route = Routes("profiles")
 
 ProfileFormat = Annotated[
     Literal["json", "chrome"], Query(description="`chrome` is a trace that Perfetto opens")
+]
+ProfileSource = Annotated[
+    Source, Query(description="Samples of live traffic, or the latest measurement made with POST")
 ]
 Baseline = Annotated[str | None, Query(description="Another version to compare with, op by op")]
 
@@ -35,26 +37,30 @@ async def _respond(
         return json_response(await asyncio.to_thread(report.chrome_trace, profile.runs))
     summary = await runtime_of(request).profiler.summary(served, profile)
     if baseline:
-        comparison = report.compare(summary, report.summarize(baseline[1].runs))
-        summary["comparison"] = {"baseline_version": str(baseline[0].base.version), **comparison}
+        compared = comparison.compare(profile, baseline[1])
+        summary["comparison"] = {"baseline_version": str(baseline[0].base.version), **compared}
     return json_response({"model": served.base.name, "version": str(served.base.version), **summary})
 
 
 @route("GET", "M/profile", Need.API)
 async def profile(
-    request: Request, format: ProfileFormat = "json", compare: Baseline = None, device: str | None = None
+    request: Request,
+    format: ProfileFormat = "json",
+    compare: Baseline = None,
+    device: str | None = None,
+    source: ProfileSource = "live",
 ) -> Response:
-    """The latest samples of live traffic, by op type and by node."""
+    """The latest samples of live traffic, or the latest measurement, by op type and by node."""
     runtime, (name, number) = runtime_of(request), target_of(request)
     served = (
         runtime.registry.by_key[REFORMAT.key] if name == REFORMAT.name else await runtime.find(name, number)
     )
     other = await _baseline(request, served, compare) if compare else None
-    baseline = (other, runtime.profiler.sampled(other, device)) if other else None
-    return await _respond(request, served, runtime.profiler.sampled(served, device), format, baseline)
+    baseline = (other, runtime.profiler.latest(other, source, device)) if other else None
+    return await _respond(request, served, runtime.profiler.latest(served, source, device), format, baseline)
 
 
-@route("POST", "M/profile", Need.ADMIN, decoding.Body)
+@route("POST", "M/profile", Need.ADMIN, SampleRequest)
 async def measure(
     request: Request,
     served: Served,
@@ -65,11 +71,12 @@ async def measure(
 ) -> Response:
     """Measures the request in the body now; with no body, the example or generated inputs."""
     profiler, inputs = runtime_of(request).profiler, await read_example(request, served)
-    other = await _baseline(request, served, compare) if compare else None
-    baseline = (other, await profiler.measure(other, inputs, runs, device)) if other else None
-    return await _respond(
-        request, served, await profiler.measure(served, inputs, runs, device), format, baseline
-    )
+    if not compare:
+        measured = await profiler.measure(served, inputs, runs, device)
+        return await _respond(request, served, measured, format, None)
+    other = await _baseline(request, served, compare)
+    measured, baseline = await profiler.measure_both(served, other, inputs, runs, device)
+    return await _respond(request, served, measured, format, (other, baseline))
 
 
 @route("GET", "M/plan", Need.API)
@@ -84,14 +91,15 @@ async def graph(
     served: Served,
     format: Literal["json", "dot", "svg"] = "json",
     device: str | None = None,
+    source: ProfileSource = "live",
 ) -> Response:
-    """The plan as a picture, coloured by sampled time."""
+    """The plan as a picture, coloured by time."""
     profiler = runtime_of(request).profiler
-    sampled = profiler.sampled(served, device)
+    timed = profiler.latest(served, source, device)
     planned = await profiler.plan(
-        served, device or (None if served.base.pipeline else sampled.device.partition(",")[0])
+        served, device or (None if served.base.pipeline else timed.device.partition(",")[0])
     )
-    summary = report.summarize(sampled.runs)
+    summary = report.summarize(timed.runs, source=source)
     if format == "json":
         return json_response(drawing.graph_json(planned, summary))
     draw, media_type = (

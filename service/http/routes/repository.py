@@ -14,7 +14,7 @@ from service.http.routes.common import Routes, runtime_of
 from service.protocol import descriptions
 from service.protocol.request import load_arguments
 
-route = Routes("repository")
+route = Routes("repository", is_lenient=True)
 
 
 class IndexRequest(msgspec.Struct):

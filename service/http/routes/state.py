@@ -18,6 +18,7 @@ from runtime.tensors import Shape, StoredTensor, Tensor
 from service.access import Need
 from service.http import bodies, decoding, encoding
 from service.http.bodies import json_response
+from service.http.routes import strict
 from service.http.routes.common import Routes, Served, runtime_of
 from service.protocol import reading, writing
 from service.protocol.request import check_counts
@@ -30,7 +31,7 @@ class Initial(msgspec.Struct):
     shape: Shape | None = None
 
 
-class Link(msgspec.Struct, forbid_unknown_fields=True):
+class Link(msgspec.Struct):
     """`initial` is a number for every element, the values as a list, or an object with `shape` and `data`."""
 
     input: str
@@ -38,7 +39,7 @@ class Link(msgspec.Struct, forbid_unknown_fields=True):
     initial: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
-class StateSetting(msgspec.Struct, forbid_unknown_fields=True):
+class StateSetting(msgspec.Struct):
     state: list[Link]
     idle_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] | None = None
 
@@ -74,7 +75,7 @@ async def state(request: Request, served: Served) -> Response:
 async def set_state(request: Request, served: Served) -> Response:
     """Names the outputs that are fed back as inputs within a `sequence_id`. An empty list turns that off."""
     body, binder = (
-        await bodies.read_json(request, StateSetting, bodies.MAX_EXAMPLE_BYTES),
+        await strict.read_json(request, StateSetting, bodies.MAX_EXAMPLE_BYTES),
         Binder(served.base),
     )
     check_counts(len(body.state), 0)
@@ -119,6 +120,7 @@ def _initial(link: Link, binder: Binder) -> StoredTensor:
     if text in (b"", b"null", b'"zeros"'):
         return blank
     if text.startswith(b"{"):
+        strict.check_fields(text, Initial)
         given = decoding.parse_json(text, msgspec.json.Decoder(Initial, strict=False))
         return StoredTensor.copy(
             reading.read(

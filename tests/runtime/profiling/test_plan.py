@@ -203,7 +203,7 @@ def test_a_large_graph_is_folded_around_its_slow_node(tmp_path, wide):
     onnx.save(model, tmp_path / "large.onnx")
     plan = planned(tmp_path / "large.onnx", Device())
     slow = {"name": "node700", "op_type": "LeakyRelu", "seconds": 1.0, "share": 0.9}
-    summary = {"runs": 1, "run_seconds": 1.1, "nodes": [slow]}
+    summary = {"source": "live", "runs": 1, "run_seconds": 1.1, "nodes": [slow]}
     picture = ElementTree.fromstring(graph_svg(plan, summary))
     assert "node700" in [text.text for text in picture.iterfind(".//{*}text")]
     assert len(picture.findall(".//{*}title")) < 60 and int(picture.get("width")) < 2500

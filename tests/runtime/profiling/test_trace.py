@@ -9,7 +9,7 @@ import pytest
 from runtime.devices.device import Device
 from runtime.devices.session import Session
 from runtime.errors import InvalidError, OpserveError
-from runtime.profiling.report import chrome_trace, compare, summarize
+from runtime.profiling.report import chrome_trace, summarize
 from runtime.profiling.trace import MAX_NESTED_NODES, NodeTime, RunTrace, parse_trace
 
 LOOP = """<ir_version: 10, opset_import: ["": 17]>
@@ -106,13 +106,3 @@ def test_summaries_sort_classify_and_name_origins():
     ]
     assert summary["nodes"][0]["original_nodes"] == ["conv1", "relu1"]
     assert (summary["runs"], summary["batch_rows"], summary["run_seconds"]) == (2, 2.5, 1e-4)
-
-
-def test_comparison_is_per_run():
-    changed = compare(summarize([run_of(1, Conv=20, Cast=5)] * 3), summarize([run_of(1, Conv=40, Relu=1)]))
-    assert [(op["op_type"], op["ratio"]) for op in changed["ops"]] == [
-        ("Conv", pytest.approx(0.5)),
-        ("Cast", None),
-        ("Relu", 0),
-    ]
-    assert compare(summarize([]), summarize([]))["run"]["ratio"] is None
