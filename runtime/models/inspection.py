@@ -64,7 +64,7 @@ def _check_external_data(proto: ModelProto, folder: Path) -> int:
         if not path.is_file():
             raise InvalidError(
                 f"the model keeps its weights in the external data file '{location}', which is missing; "
-                "upload with 'opserve push MODEL.onnx', which sends both, or put both in one folder, zip or tar"
+                "upload with 'opserve push MODEL.onnx', which sends both, or put both in a folder, zip or tar"
             )
         if (size := path.stat().st_size) < needed:
             raise InvalidError(f"the external data file '{location}' is cut off: {size} of {needed} bytes")
