@@ -5,6 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from runtime.errors import as_failure
+
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
@@ -24,12 +26,17 @@ class Background:
 
     def every(self, seconds: float, work: Callable[[], Awaitable[object]]) -> None:
         async def repeat() -> None:
+            reported = ""
             while True:
                 await asyncio.sleep(seconds)
                 try:
                     await work()
-                except Exception:
-                    log.exception("a periodic task failed")
+                except Exception as error:
+                    if repr(error) != reported:
+                        log.error("a periodic task failed, and will be repeated: %s", as_failure(error))
+                    reported = repr(error)
+                else:
+                    reported = ""
 
         self.start(repeat())
 

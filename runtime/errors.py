@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import os
+import re
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,10 @@ class UnavailableError(OpserveError):
     """Full, draining or still loading: worth another try."""
 
 
+class ShortageError(UnavailableError):
+    """The server lacks descriptors, processes or its working files. No model or request is at fault."""
+
+
 class DeadlineError(OpserveError):
     """The request's timeout or the run timeout passed."""
 
@@ -50,7 +56,22 @@ class ForbiddenError(OpserveError):
     """The caller may not do this."""
 
 
-_BY_KIND = {kind.__name__: kind for kind in OpserveError.__subclasses__()}
+_BY_KIND = {
+    kind.__name__: kind for kind in (*OpserveError.__subclasses__(), *UnavailableError.__subclasses__())
+}
+
+_SHORTAGES = {
+    errno.EMFILE: "file descriptors",
+    errno.ENFILE: "file descriptors",
+    errno.EAGAIN: "processes or threads",
+    errno.ENOMEM: "memory",
+    errno.ENOBUFS: "memory",
+}
+# Python's threads, the dynamic loader and onnxruntime report these errors as text only.
+_SHORTAGE_TEXTS = {
+    "file descriptors": rf"{os.strerror(errno.EMFILE)}|(system error number|errcode =) 2[34]\b",
+    "processes or threads": rf"can't start new thread|pthread_create failed|{os.strerror(errno.EAGAIN)}",
+}
 
 PackedError = tuple[str, str]
 
@@ -59,12 +80,34 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def is_shortage(error: BaseException) -> bool:
+    """Whether a system call failed for want of a resource, which says nothing about the file it was for."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+def as_load_failure(error: BaseException) -> OpserveError:
+    """Like `as_failure`, but also finds a shortage that was reported as a fault of the model."""
+    if not isinstance(error, UnavailableError | OSError):
+        for resource, pattern in _SHORTAGE_TEXTS.items():
+            if re.search(pattern, str(error)):
+                return out_of(resource)
+    return as_failure(error)
+
+
+def out_of(resource: str) -> ShortageError:
+    return ShortageError(f"the server has run out of {resource}; try again")
+
+
 def as_failure(error: BaseException) -> OpserveError:
     """What to tell a client about `error`. An unforeseen one is logged, and its text kept back."""
     if isinstance(error, OpserveError):
         return error
     if is_disk_full(error):
         return StorageFullError("the server's disk is full; nothing was changed")
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        return out_of(_SHORTAGES[error.errno])
+    if isinstance(error, RuntimeError) and str(error) == "can't start new thread":
+        return out_of("processes or threads")
     if isinstance(error, MemoryError):
         return TooLargeError("this needs more memory than the server has")
     log.error("internal error", exc_info=error)

@@ -17,6 +17,7 @@ from runtime.devices import discovery, gauges
 from runtime.devices.device import Device
 from runtime.devices.messages import Report, WorkerSettings
 from runtime.executor import Executor
+from runtime.health import Health
 from runtime.ipc.sandbox import Sandbox
 from runtime.models.bundle import Bundle
 from runtime.models.folders import Folders
@@ -105,14 +106,13 @@ class Runtime:
         settings, defer = self.settings, self._cleanup.push_async_callback
         self.scratch = work = Scratch()
         self._cleanup.callback(work.close)
-        temporary = {"TMPDIR": str(work.root)}
-        sandbox, slow_sandbox = Sandbox(temporary, 2), Sandbox(temporary, 1)
-        blocking_sandbox = Sandbox(temporary | {"CUDA_LAUNCH_BLOCKING": "1"}, 1)
+        sandbox, slow_sandbox = Sandbox(work, 2), Sandbox(work, 1)
+        blocking_sandbox = Sandbox(work, 1, {"CUDA_LAUNCH_BLOCKING": "1"})
         for each in (sandbox, slow_sandbox, blocking_sandbox):
             defer(each.stop)
         store = Store(settings.store)
         await sandbox.prepare()
-        await self._start_devices(temporary)
+        await self._start_devices({"TMPDIR": str(work.root)})
 
         pool_settings = PoolSettings(
             tuple(each.endpoint for each in self.devices),
@@ -125,12 +125,14 @@ class Runtime:
         self.executor = Executor(self.pool, self._observer.stepped)
         loader = Loader(
             sandbox,
+            work,
             self.devices,
             self.executor.catalog,
             settings.run_timeout_seconds,
             settings.max_model_bytes,
         )
         self.registry = registry = Registry(self.executor, loader)
+        self.health = Health(self.devices, registry, work)
         registry.by_key[REFORMAT.key] = Version(REFORMAT, work.root, Bundle(work.root, None, ""))
         self.store_sync = store_sync = StoreSync(store, registry, loader, work)
         self.library = library = Library(store, registry, loader, store_sync)
@@ -144,11 +146,13 @@ class Runtime:
         if settings.demo:
             paths.append(work.new_folder() / "demo.onnx")
             await sandbox.call("runtime.models.demo:write", paths[-1], seconds=LOAD_SECONDS)
+            await work.keep(paths[-1].parent)
         self.folders = Folders(paths, registry, loader, library, store_sync, sandbox, work)
         for part in (registry, store_sync, self.folders, self._background):
             defer(part.stop)
         self.folders.claim()
         await store.check_format()
+        self._background.every(_POLL_SECONDS, work.tidy)
         self._background.start(self._load_and_watch(store))
 
     async def stop(self) -> None:
@@ -161,15 +165,11 @@ class Runtime:
                 if self.store_sync.is_up
                 else "the store cannot be reached"
             )
-        if all(each.main.is_failing for each in self.devices):
-            return "no device works"
-        entries = list(self.registry)
-        if any(entry.failure for entry in entries) and not any(entry.loaded for entry in entries):
-            return "every model failed to load"
-        return None
+        return self.health.unready_reason()
 
     async def find(self, name: str, number: int | None = None) -> Version:
         """A serving version. One that is loading is waited for; an unknown one is looked for in the store."""
+        name = self.library.spelled(name)
         if not self.executor.catalog.get((name, number)):
             deadline = time.monotonic() + _WAIT_FOR_LOAD_SECONDS
             with contextlib.suppress(TimeoutError):
@@ -190,6 +190,7 @@ class Runtime:
 
     async def load(self, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
         """Triton's load route. A pipeline brings back those of its steps that were unloaded."""
+        name = self.library.spelled(name)
         for step in self._steps_of_unloaded.pop(name, ()):
             if step in self.registry.held_back:
                 await self.load(step, None, {})
@@ -202,6 +203,7 @@ class Runtime:
 
     async def unload(self, name: str, with_dependents: bool = False) -> None:
         """Takes a model out of service until it is loaded again or the server restarts. Its files stay."""
+        name = self.library.spelled(name)
         async with self.registry.lock(name):
             entries = self.registry.versions(name).values()
             pipelines = [entry.loaded.base.pipeline for entry in entries if entry.loaded]
@@ -226,6 +228,10 @@ class Runtime:
         if version := self.registry.by_key.get(key):
             version.judge(plan)
             self._background.start(self.registry.update(version))
+
+    async def put_back(self, key: int) -> None:
+        if version := self.registry.by_key.get(key):
+            await self.scratch.restore(version.folder)
 
     async def _start_devices(self, environment: Mapping[str, str]) -> None:
         settings = self.settings
@@ -263,7 +269,7 @@ class Runtime:
         self.devices += [each for each, error in zip(workers, results, strict=True) if not error]
         return [error for error in results if error]
 
-    async def _load_and_watch(self, store: Store) -> None:
+    async def _load_at_start(self) -> None:
         await self.store_sync.list_store()
         while True:
             # Pipelines that failed for want of a step get another try, for as long as anything new loads.
@@ -276,7 +282,16 @@ class Runtime:
             elif generation == self.registry.generation or not any(
                 map(self.registry.needs_retry, self.registry.entries)
             ):
+                return
+
+    async def _load_and_watch(self, store: Store) -> None:
+        while True:
+            try:
+                await self._load_at_start()
                 break
+            except Exception as error:
+                log.error("the start-up models cannot be loaded yet: %s", errors.as_failure(error))
+                await asyncio.sleep(_POLL_SECONDS)
         self.has_started.set()
         for chore in (
             self.store_sync.sync,
@@ -286,6 +301,8 @@ class Runtime:
         ):
             self._background.every(_POLL_SECONDS, chore)
         while True:
-            with contextlib.suppress(errors.OpserveError):
+            with contextlib.suppress(
+                errors.OpserveError, RuntimeError
+            ):  # The latter, if no thread can start.
                 await store.sweep()
             await asyncio.sleep(_SWEEP_SECONDS)

@@ -1,6 +1,7 @@
 """Child processes that never outlive their parent, and private sockets to reach them."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import secrets
@@ -15,10 +16,15 @@ from runtime import host
 from runtime.ipc.peer import Peer
 
 _PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.005
+_END_SECONDS = 5.0
 
 
 class Child:
-    """A fresh interpreter running `main(connection, *inherited)`, where each argument is a socket."""
+    """A fresh interpreter running `main(connection, *inherited)`, where each argument is a socket.
+
+    It ignores SIGTERM, which systemd sends to every process at once: its parent needs it in order to drain.
+    """
 
     def __init__(
         self,
@@ -31,11 +37,13 @@ class Child:
         descriptors = [theirs.fileno(), *(each.fileno() for each in inherited)]
         # The import path is handed down, so a `runtime` folder in the working directory is ignored.
         code = (
-            f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import enter; "
+            f"import signal, sys; signal.signal({signal.SIGTERM:d}, signal.SIG_IGN); "
+            f"sys.path[:] = {sys.path!r}; from {__name__} import enter; "
             f"enter({main!r}, {os.getpid()}, {descriptors!r})"
         )
         without_keys = {name: value for name, value in os.environ.items() if not name.startswith("OPSERVE_")}
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self._connection)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code, f"opserve-{title}"],
                 stdin=subprocess.DEVNULL,
@@ -43,10 +51,15 @@ class Child:
                 env={**without_keys, **(environment or {})},
                 process_group=0,  # Ctrl-C is for the parent, which then drains.
             )
+            on_failure.pop_all()
         self.pid = self._process.pid
 
     async def connect(self, handler: object = None) -> Peer:
-        return await Peer.over(self._connection, handler)
+        try:
+            return await Peer.over(self._connection, handler)
+        except BaseException:
+            self.kill()
+            raise
 
     def kill(self) -> None:
         self._process.kill()
@@ -54,7 +67,14 @@ class Child:
     async def end(self) -> str:
         """Kills the process if it still runs, and says how it ended."""
         self.kill()
-        return describe_exit(await asyncio.to_thread(self._process.wait))
+        # Polling needs neither a thread nor a descriptor, and there may be none left.
+        for _ in range(int(_END_SECONDS / _POLL_SECONDS)):
+            if (code := self._process.poll()) is not None:
+                return describe_exit(code)
+            await asyncio.sleep(_POLL_SECONDS)
+        return (
+            "a kill that is still pending"  # It waits in a driver or for a disk. subprocess reaps it later.
+        )
 
 
 def describe_exit(code: int) -> str:

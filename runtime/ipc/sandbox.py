@@ -4,53 +4,60 @@ import asyncio
 import contextlib
 import importlib
 import logging
+import math
 import os
 import resource
 import socket
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 
 from runtime import errors, host
 from runtime.background import Background
-from runtime.ipc import peer
+from runtime.ipc import peer, stalls
 from runtime.ipc.frames import FrameReader, frame, invoke
 from runtime.ipc.process import Child, describe_exit, die_with, resolve
+from runtime.scratch import Scratch, lost_files
 
 _IDLE_SECONDS = 10
+_ASLEEP_SECONDS = 15.0
 _PRELOADED = "runtime.models.inspection"
 
 
 class Sandbox:
     """Each call gets a process of its own, forked from a template that has done the slow imports."""
 
-    def __init__(self, environment: Mapping[str, str], concurrency: int) -> None:
-        self._environment = environment
+    def __init__(self, work: Scratch, concurrency: int, environment: Mapping[str, str] | None = None) -> None:
+        self._scratch = work
+        self._environment = {"TMPDIR": str(work.root), **(environment or {})}
+        # By function. A slow volume looks like a stall, so each stall doubles the next call's allowance.
+        self._asleep_seconds: dict[str, float] = {}
         self._slots = asyncio.Semaphore(concurrency)
         self._idle: list[tuple[Child, peer.Peer, asyncio.TimerHandle]] = []
         self._background = Background()
 
     async def call(self, function: str, *arguments: Any, seconds: float) -> Any:
-        """`function` is "module:name". Raises CrashError if its process dies, DeadlineError if it is slow."""
+        """`function` is "module:name". Raises CrashError if its process dies, DeadlineError if it is slow.
+
+        A failure that the function's input did not cause is an UnavailableError.
+        """
         async with self._slots:
-            child, template = await self._take()
-            answered = False
+            with contextlib.suppress(errors.ShortageError):  # The call may not need the files that are lost.
+                await self._scratch.mend()
+            losses = self._scratch.losses
             try:
-                async with asyncio.timeout(seconds):
-                    answer = template.call(function, *arguments)
-                    await asyncio.wait([answer])
-                answered = True
-                return answer.result()
-            except TimeoutError:
-                raise errors.DeadlineError(f"the engine did not finish within {seconds:g} s") from None
-            finally:
-                if answered and not template.closed.is_set():
-                    self._keep(child, template)
-                else:
-                    answer.cancel()
-                    self._background.start(child.end())
+                return await self._call(function, arguments, seconds)
+            except (errors.UnavailableError, errors.StorageFullError):
+                raise
+            except errors.OpserveError:
+                await self._scratch.mend()
+                if self._scratch.losses != losses:
+                    raise lost_files() from None
+                raise
 
     async def prepare(self) -> None:
         """Starts a template ahead of need."""
@@ -63,11 +70,30 @@ class Sandbox:
             await child.end()
         await self._background.stop()
 
+    async def _call(self, function: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+        child, template = await self._take()
+        limits = stalls.Limits(self._asleep_seconds.pop(function, _ASLEEP_SECONDS), math.inf)
+        answer = template.call(function, *arguments)
+        try:
+            async with asyncio.timeout(seconds):
+                return await stalls.answer_of(answer, lambda: _with_forks(child.pid), limits)
+        except TimeoutError:
+            raise errors.DeadlineError(f"the engine did not finish within {seconds:g} s") from None
+        except stalls.StallError as error:
+            self._asleep_seconds[function] = 2 * limits.asleep_seconds
+            raise stalls.StallError(f"the process that reads the model {error}; try again") from None
+        finally:
+            # A new template may have the descriptors or threads that this one lacked.
+            if answer.cancelled() or isinstance(answer.exception(), errors.UnavailableError):
+                self._background.start(child.end())
+            else:
+                self._keep(child, template)
+
     async def _take(self) -> tuple[Child, peer.Peer]:
         while self._idle:
             child, template, expiry = self._idle.pop()
             expiry.cancel()
-            if not template.closed.is_set():
+            if not (template.closed.is_set() or stalls.is_stopped(child.pid)):
                 return child, template
             await child.end()
         child = Child(f"{__name__}:serve", "sandbox", environment=self._environment)
@@ -81,6 +107,12 @@ class Sandbox:
         self._idle.append((child, template, asyncio.get_running_loop().call_later(_IDLE_SECONDS, expire)))
 
 
+def _with_forks(pid: int) -> Iterator[int]:
+    yield pid
+    with contextlib.suppress(psutil.Error):
+        yield from (each.pid for each in psutil.Process(pid).children())
+
+
 def serve(connection: socket.socket) -> None:
     """The template's main loop."""
     logging.basicConfig(level=logging.ERROR)
@@ -88,7 +120,12 @@ def serve(connection: socket.socket) -> None:
     reader = FrameReader()
     while chunk := connection.recv(1 << 20):
         for payload in reader.feed(chunk):
-            connection.sendall(_answer_in_fork(msgspec.msgpack.decode(payload, type=peer.Call)))
+            call = msgspec.msgpack.decode(payload, type=peer.Call)
+            try:
+                answer = _answer_in_fork(call)
+            except (OSError, RuntimeError) as error:
+                answer = frame(peer.failure(call, error))
+            connection.sendall(answer)
 
 
 def _answer_in_fork(call: peer.Call) -> bytes | bytearray:
@@ -106,8 +143,22 @@ def _answer_in_fork(call: peer.Call) -> bytes | bytearray:
         answer = pipe.read()
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code or not answer:
+        _check_threads()
         return frame(peer.failure(call, errors.CrashError(f"the engine crashed with {describe_exit(code)}")))
     return answer
+
+
+def _check_threads() -> None:
+    """Raises if a fork could not have started its threads, which makes the engine abort."""
+    done = threading.Event()
+    threads = [threading.Thread(target=done.wait) for _ in range(host.cpu_count() + 1)]
+    try:
+        for thread in threads:
+            thread.start()
+    finally:
+        done.set()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
 
 
 def _answer(call: peer.Call) -> bytearray:
@@ -118,4 +169,4 @@ def _answer(call: peer.Call) -> bytearray:
             Path("/proc/self/oom_score_adj").write_text("1000")
         return frame(peer.Answer(call.id, invoke(resolve(call.method), call.arguments)))
     except Exception as error:
-        return frame(peer.failure(call, error))
+        return frame(peer.failure(call, errors.as_load_failure(error)))

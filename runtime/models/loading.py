@@ -20,9 +20,10 @@ from runtime.graphs import pipelines, state
 from runtime.ipc.frames import restore
 from runtime.ipc.sandbox import Sandbox
 from runtime.models.binding import Binder
-from runtime.models.bundle import CONFIG, LABELS, Bundle, Settings
+from runtime.models.bundle import CONFIG, Bundle, Settings
 from runtime.models.catalog import Catalog
 from runtime.models.facts import Facts, Trial
+from runtime.models.labels import labelled
 from runtime.models.model import Batching, Model
 from runtime.pool.workers import DeviceWorkers
 from runtime.profiling.trace import RunTrace
@@ -88,12 +89,13 @@ class Loader:
     def __init__(
         self,
         sandbox: Sandbox,
+        work: scratch.Scratch,
         devices: Sequence[DeviceWorkers],
         catalog: Catalog,
         run_timeout_seconds: float,
         max_bytes: int,
     ) -> None:
-        self._sandbox = sandbox
+        self._sandbox, self._scratch = sandbox, work
         self._devices = devices
         self._catalog = catalog
         self._run_timeout_seconds = run_timeout_seconds
@@ -116,6 +118,17 @@ class Loader:
         self, name: str, number: int, folder: Path, bundle: Bundle, settings: Settings
     ) -> Version:
         """Settings that do not fit the model are left out. `folder` then belongs to the version."""
+        try:
+            version = await self._prepare(name, number, folder, bundle, settings)
+        except Exception:
+            self._scratch.check_intact(folder)
+            raise
+        await self._scratch.keep(folder)
+        return version
+
+    async def _prepare(
+        self, name: str, number: int, folder: Path, bundle: Bundle, settings: Settings
+    ) -> Version:
         config = (
             await asyncio.to_thread(schema.read, path) if (path := bundle.root / CONFIG).is_file() else None
         )
@@ -234,15 +247,7 @@ class Loader:
         model = msgspec.structs.replace(
             model, batched=triton.lead_with_batch([*model.inputs, *model.outputs])
         )
-        if (root / LABELS).is_file():
-            labels = triton.read_labels(root / LABELS)
-            outputs = (
-                msgspec.structs.replace(spec, labels=labels)
-                if len(model.outputs) == 1 or (spec.shape and spec.shape[-1] == len(labels))
-                else spec
-                for spec in model.outputs
-            )
-            model = msgspec.structs.replace(model, outputs=tuple(outputs))
+        model = msgspec.structs.replace(model, outputs=labelled(model.outputs, root))
         if version.config is not None:
             model = triton.apply(version.config, model, root, [each.device.name for each in self._devices])
         if labels := next((spec.labels for spec in model.outputs if spec.labels), ()):

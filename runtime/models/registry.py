@@ -1,7 +1,6 @@
 """Every known version and its state. Publishes to the HTTP processes; retires without failing a request."""
 
 import asyncio
-import contextlib
 import logging
 import weakref
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Literal
 from runtime import errors
 from runtime.background import Background
 from runtime.executor import Executor
-from runtime.ipc.peer import Peer, PeerLostError
+from runtime.ipc.peer import Peer
 from runtime.models.catalog import unknown
 from runtime.models.loading import Loader, Version
 
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Origin = Literal["store", "path"]
 UNLOADED = "unloaded"
+_MIRROR_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class Registry:
         if binder := self._executor.catalog.get((name, number)):
             return self.by_key[binder.model.key]
         entries = self.versions(name)
-        entry = entries.get(number or max(entries, default=0))
+        entry = entries.get(max(entries, default=0) if number is None else number)
         if entry is None:
             raise unknown(name, number if entries else None)
         if entry.is_loading:
@@ -92,7 +92,7 @@ class Registry:
         return entry
 
     def fail(self, entry: Entry, error: Exception) -> errors.OpserveError:
-        failure = errors.as_failure(error).with_traceback(None)
+        failure = errors.as_load_failure(error).with_traceback(None)
         if str(failure) != str(entry.failure):
             kept = "; the loaded one goes on serving" if entry.loaded else ""
             if isinstance(failure, errors.NotFoundError):
@@ -160,11 +160,14 @@ class Registry:
 
     async def _retire(self, version: Version) -> None:
         key = version.base.key
-        await asyncio.gather(self._executor.retire(key), self._tell_mirrors("retire", key))
+        await asyncio.gather(self._executor.retire(key), self._tell_mirrors("retire", key, seconds=None))
         del self.by_key[key]
         await self._loader.discard(version)
 
-    async def _tell_mirrors(self, method: str, argument: object) -> None:
-        for answer in [mirror.call(method, argument) for mirror in self.mirrors]:
-            with contextlib.suppress(PeerLostError):  # Its replacement starts from the catalog as it is then.
-                await answer
+    async def _tell_mirrors(
+        self, method: str, argument: object, seconds: float | None = _MIRROR_SECONDS
+    ) -> None:
+        """A process that is late still finds the call waiting, ahead of the requests that come later."""
+        if answers := [mirror.call(method, argument) for mirror in self.mirrors]:
+            # One that has ended fails its call. Its replacement starts from the catalog as it is then.
+            await asyncio.wait([asyncio.gather(*answers, return_exceptions=True)], timeout=seconds)

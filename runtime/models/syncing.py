@@ -20,6 +20,7 @@ from runtime.store.store import (
     StoreDownError,
     alias,
 )
+from runtime.triton import uploaded
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,9 @@ class StoreSync:
         settings, listed = Settings(), self._listing.get(alias(name), {})
         for field in SETTING_FIELDS:
             source = max(
-                (each for each, kinds in listed.items() if each <= number and field in kinds), default=0
+                (each for each, kinds in listed.items() if each <= number and field in kinds), default=-1
             )
-            if source and (saved := await self._store.setting(alias(name), source, field)):
+            if source >= 0 and (saved := await self._store.setting(alias(name), source, field)):
                 settings = (saved.settings if saved.digest == digest else saved.settings.inheritable()).over(
                     settings
                 )
@@ -164,6 +165,7 @@ class StoreSync:
             if bundle.digest != record.digest:
                 raise errors.OpserveError("its file in the store is damaged: the checksum differs")
             version = await self._loader.prepare(name, number, folder, bundle, settings)
+            version.config = uploaded.as_served(version.config)
             is_newest = not any(
                 each.loaded and each.number > number for each in self._registry.versions(name).values()
             )

@@ -18,21 +18,24 @@ from runtime.devices.messages import Hosting, Opened, Status, WorkerSettings
 from runtime.ipc.frames import restore
 from runtime.ipc.peer import Peer, PeerLostError
 from runtime.ipc.process import Child, address_of, private_listener
+from runtime.ipc.stalls import TICK_SECONDS, Limits, Silence, StallError, answer_of
 from runtime.pool.pool import Endpoint
 from runtime.pool.quarantine import QUARANTINE_SECONDS
 from runtime.profiling.trace import RunTrace
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 1.0
-_START_SECONDS = 120.0
-# Past the run timeout, how long a worker may go without answering at all.
-_SILENCE_SECONDS = 5.0
+_START_LIMITS = Limits(asleep_seconds=60, working_seconds=120)
+_ASLEEP_SECONDS = 10.0
+_OPEN_SECONDS = 600.0
+_WAIT_FOR_START_SECONDS = 30.0
 
 
 class Listener(Protocol):
     def profiled(self, device: str, key: int, runs: list[RunTrace]) -> None: ...
     def judged(self, key: int, plan: RowPlan) -> None: ...
+    async def put_back(self, key: int) -> None:
+        """Restores a model's working files, if they were deleted."""
 
 
 class WorkerProcess:
@@ -52,7 +55,9 @@ class WorkerProcess:
         self.status = Status()
         self.restarts = 0
         # Set while a replacement refuses to start.
-        self.is_failing = False
+        self.failing_since: float | None = None
+        # Set while the worker reports that it has run out of something.
+        self._short_since: float | None = None
         self.child: Child | None = None
         self.peer: Peer | None = None
         self._listener = listener
@@ -63,30 +68,47 @@ class WorkerProcess:
     def is_up(self) -> bool:
         return self._up.is_set()
 
+    @property
+    def is_failing(self) -> bool:
+        return self.failing_since is not None
+
+    @property
+    def is_out(self) -> bool:
+        """Whether callers should go elsewhere. An ordinary replacement only makes them wait a moment."""
+        has_closed_models = not self._hostings.keys() <= set(self.status.resident)
+        return self.is_failing or (self._short_since is not None and has_closed_models)
+
     def profiled(self, key: int, runs: list[RunTrace]) -> None:
         self._listener.profiled(self.device.name, key, runs)
 
     def judged(self, key: int, plan: RowPlan) -> None:
         self._listener.judged(key, plan)
 
+    async def put_back(self, key: int) -> None:
+        await self._listener.put_back(key)
+
     async def start(self, reopen: Sequence[int] = ()) -> None:
-        self.child = Child(
-            "runtime.devices.control:main", f"worker-{self.device.name}", [self.socket], self._environment
-        )
-        self.peer = await self.child.connect(self)
-        hostings = [
-            msgspec.structs.replace(each, eager=key in reopen) for key, each in self._hostings.items()
-        ]
+        name = self.device.name
         try:
-            async with asyncio.timeout(_START_SECONDS):
-                self.status = restore(await self.peer.call("start", self.settings, hostings), Status)
-        except (errors.OpserveError, TimeoutError) as error:
-            ending = await self.stop()
-            cause = f"its worker ended with {ending}" if isinstance(error, PeerLostError) else error
+            child = self.child = Child(
+                "runtime.devices.control:main", f"worker-{name}", [self.socket], self._environment
+            )
+            self.peer = await child.connect(self)
+            hostings = [
+                msgspec.structs.replace(each, eager=key in reopen) for key, each in self._hostings.items()
+            ]
+            answer = self.peer.call("start", self.settings, hostings)
+            self.status = restore(await answer_of(answer, lambda: [child.pid], _START_LIMITS), Status)
+        except Exception as error:
+            ending, failure = await self.stop(), errors.as_load_failure(error)
+            if isinstance(failure, errors.ShortageError | StallError):
+                subject = "its worker " if isinstance(failure, StallError) else ""
+                raise errors.ShortageError(f"device '{name}' cannot be used: {subject}{failure}") from None
+            cause = f"its worker ended with {ending}" if isinstance(error, PeerLostError) else failure
             raise errors.UnavailableError(
-                f"device '{self.device.name}' cannot be used: {cause}. {discovery.cure(self.device)}"
+                f"device '{name}' cannot be used: {cause}. {discovery.cure(self.device)}"
             ) from None
-        self.is_failing = False
+        self.failing_since = self._short_since = None
         self._up.set()
 
     async def stop(self) -> str:
@@ -98,7 +120,7 @@ class WorkerProcess:
         """Waits out one replacement of the worker."""
         for is_last in (False, True):
             try:
-                async with asyncio.timeout(_START_SECONDS / 4):
+                async with asyncio.timeout(_WAIT_FOR_START_SECONDS):
                     await self._up.wait()
                 assert self.peer is not None
                 return await self.peer.call(method, *arguments)
@@ -131,28 +153,43 @@ class WorkerProcess:
             try:
                 return await self.start(reopen)
             except errors.UnavailableError as error:
-                self.is_failing = True
+                self.failing_since = self.failing_since or time.monotonic()
                 log.error("%s", error)
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, 30)
+                pause = min(2 * pause, 2 if isinstance(error, errors.ShortageError) else 10)
 
     async def _watch(self, idle_limit: float | None) -> bool:
-        """Returns once the worker has died or hung (true), or has been idle for long enough (false)."""
-        assert self.peer is not None
-        peer = self.peer
+        """Returns once the worker has died or stalled (true), or has been idle for long enough (false)."""
+        assert self.peer and self.child
+        peer, pids, run_seconds = self.peer, [self.child.pid], self.settings.run_timeout_seconds
+        # An accelerator's driver may sleep until the device is done.
+        asleep_seconds = _ASLEEP_SECONDS + (run_seconds if self.device.is_accelerator else 0)
+        # Opening a model can hold the interpreter's lock, and so silence every thread.
+        limits = Limits(asleep_seconds, run_seconds + _OPEN_SECONDS)
+        loop_limits = Limits(asleep_seconds, run_seconds + _ASLEEP_SECONDS)
+        loop_silence = Silence(loop_limits)
         try:
             while idle_limit is None or self.status.idle_seconds < idle_limit:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(peer.closed.wait(), _HEARTBEAT_SECONDS)
-                asked = time.monotonic()
-                async with asyncio.timeout(self.settings.run_timeout_seconds + _SILENCE_SECONDS):
-                    self.status = restore(await peer.call("status"), Status)
-        except TimeoutError:
-            log.error(
-                "the worker of device %s was silent for %.0f s", self.device.name, time.monotonic() - asked
-            )
+                    await asyncio.wait_for(peer.closed.wait(), TICK_SECONDS)
+                try:
+                    self.status = restore(await answer_of(peer.call("status"), lambda: pids, limits), Status)
+                except errors.ShortageError:
+                    self._short_since = self._short_since or time.monotonic()
+                    if time.monotonic() - self._short_since > _ASLEEP_SECONDS:
+                        raise
+                    continue
+                self._short_since = None
+                if getattr(self.status, "is_loop_late", False):
+                    loop_silence.tick(pids)
+                else:
+                    loop_silence = Silence(loop_limits)
         except PeerLostError:
             pass
+        except StallError as error:
+            log.error("the worker of device %s %s", self.device.name, error)
+        except Exception as error:
+            log.error("the worker of device %s failed: %s", self.device.name, errors.as_failure(error))
         else:
             return False
         return True
