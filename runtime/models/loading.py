@@ -215,13 +215,14 @@ class Loader:
         if version.bundle.model is None:
             raise errors.InvalidError("there is no .onnx or .ort file, and the config describes no ensemble")
         arguments = "runtime.models.inspection:inspect", version.bundle.model, self._devices[0].device
+        others = tuple(each.device for each in self._devices[1:])
         began = time.monotonic()
         try:
             try:
-                answer = await self._sandbox.call(*arguments, True, seconds=LOAD_SECONDS)
+                answer = await self._sandbox.call(*arguments, True, others, seconds=LOAD_SECONDS)
             except errors.CrashError:
                 # Made-up inputs may be what crashed it, and that is no fault of the model.
-                answer = await self._sandbox.call(*arguments, False, seconds=LOAD_SECONDS)
+                answer = await self._sandbox.call(*arguments, False, others, seconds=LOAD_SECONDS)
         except (errors.CrashError, errors.DeadlineError) as error:
             raise errors.InvalidError(f"the model cannot be loaded: {error}") from None
         facts = restore(answer, Facts)
