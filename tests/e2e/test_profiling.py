@@ -97,6 +97,35 @@ def test_on_demand_with_a_trace_and_a_comparison(server, name):
     assert "takes [-1, 4]" in error(server.post(path, json=request({"x": models.floats(1, 9)})), 400)
 
 
+def test_a_measurement_is_never_shown_as_live_traffic(server, name):
+    server.upload(name, models.mlp())
+    path = f"/v2/models/{name}"
+    assert server.json(f"{path}/profile?source=measured")["runs"] == 0
+    measured = server.post(f"{path}/profile?runs=5").json()
+    assert measured["source"] == "measured" and server.json(f"{path}/profile?source=measured") == measured
+    assert (server.json(f"{path}/profile")["runs"], server.json(f"{path}/graph")["runs"]) == (0, 0)
+    assert not server.samples(OPS, model=name)
+    assert not server.samples("opserve_profile_age_seconds", model=name)
+    assert "mean of 5 measured" in server.get(f"{path}/graph?source=measured&format=svg").text
+    live = sampled(server, name)
+    assert (live["source"], live["runs"]) == ("live", 1)
+
+
+def test_versions_are_compared_on_equal_shapes_or_not_at_all(server, name):
+    for shape in ((1, 8), (512, 8), (1, 64), (1, 8)):
+        version = server.upload(name, models.plus(1))["version"]
+        sampled(server, f"{name}/versions/{version}", {"x": models.floats(*shape)})
+    path = f"/v2/models/{name}/profile"
+    alike, larger, longer = (server.json(f"{path}?compare={each}")["comparison"] for each in (1, 2, 3))
+    assert (alike["declined"], alike["runs"]) == (None, 1)
+    assert "x[512, 8]" in larger["declined"] and larger["run"]["ratio"] is None
+    assert "x[1, 64]" in longer["declined"]
+    # The two versions have different examples, and are measured on one of them.
+    server.put(f"/v2/models/{name}/example", json=request({"x": models.floats(9, 8)})).raise_for_status()
+    measured = server.post(f"{path}?runs=2&compare=1").json()["comparison"]
+    assert (measured["declined"], measured["batch_rows"], measured["baseline_batch_rows"]) == (None, 9, 9)
+
+
 def test_the_plan_and_the_graph(server, name):
     model = models.mlp()
     model.graph.node[1].name = '<script>"</script>'
