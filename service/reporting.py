@@ -66,7 +66,7 @@ class Reporter:
         fields = {
             "request_id": request_id,
             "model": model[:256],
-            "version": str(version or ""),
+            "version": "" if version is None else str(version),
             "status": status,
         }
         if self._spans:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from runtime import errors, scratch
 from runtime.background import Background
 from runtime.ipc.frames import restore
 from runtime.ipc.sandbox import Sandbox
+from runtime.models import names
 from runtime.models.bundle import CONFIG, Bundle
 from runtime.models.catalog import unknown
 from runtime.models.library import Library
@@ -19,11 +19,10 @@ from runtime.models.loading import LOAD_SECONDS, Loader, Version
 from runtime.models.model import REFORMAT
 from runtime.models.registry import Entry, Registry
 from runtime.models.syncing import StoreSync
+from runtime.models.unserved import Unserved
 from runtime.triton import repository
 from runtime.triton.repository import Contents, Stamp
 from runtime.triton.source import Source, receive
-
-log = logging.getLogger(__name__)
 
 # By model name, every file or folder that lays claim to it.
 Found = dict[str, list[str]]
@@ -40,10 +39,10 @@ class Folders:
         sandbox: Sandbox,
         work: scratch.Scratch,
     ) -> None:
-        self._paths, self._registry, self._loader = paths, registry, loader
+        self._paths, self._registry, self._loader = [path.absolute() for path in paths], registry, loader
         self._library, self._store_sync, self._sandbox, self._scratch = library, store_sync, sandbox, work
         self._sources: dict[str, Source] = {}
-        self._passed_over: set[str] = set()
+        self.unserved = Unserved(self._paths, work.root)
         self._background = Background()
 
     def __contains__(self, name: str) -> bool:
@@ -55,7 +54,7 @@ class Folders:
         for path in self._paths:
             if not os.path.exists(path):
                 raise errors.InvalidError(f"'{path}' does not exist")
-            own = dict(repository.find_models(path))
+            own = {names.composed(name): place for name, place in repository.find_models(path)}
             for name in own.keys() & taken.keys():
                 if os.path.realpath(own[name]) != os.path.realpath(taken[name]):
                     raise errors.InvalidError(
@@ -68,6 +67,7 @@ class Folders:
         """Reloads what has changed and then stood still since the last poll."""
         if not (self._paths or self._sources):
             return
+        await asyncio.to_thread(self.unserved.look, at_start)
         self._discover(found := await asyncio.to_thread(self._find))
         sources = dict(self._sources)
         stamps = await asyncio.to_thread(lambda: [source.stamp() for source in sources.values()])
@@ -82,39 +82,39 @@ class Folders:
                 tasks.append(self._background.start(self._refresh(name, source, stamp, is_gone, at_start)))
         if at_start and tasks:
             await asyncio.wait(tasks)
+        await asyncio.to_thread(self.unserved.explain, found, dict(self._sources))
 
     async def load(self, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
         """Triton's load route: returns once the model serves, and raises why if it does not."""
         if files and config_json is None:
             raise errors.InvalidError("a load request with files also needs the 'config' parameter")
         self._discover(found := await asyncio.to_thread(self._find))
-        await self._load(name, config_json, files, found, set())
+        await self._load(self._library.spelled(name), config_json, files, found, set())
 
     async def stop(self) -> None:
         await self._background.stop()
 
     def _find(self) -> Found:
+        """It blocks. Spellings of one name count as the one that serves, or else as the first."""
         found: Found = {}
+        spellings = {names.composed(name): name for name in tuple(self._sources)}
         for path in self._paths:
             for name, place in repository.find_models(path):
-                found.setdefault(name, []).append(place)
+                found.setdefault(spellings.setdefault(names.composed(name), name), []).append(place)
         return found
 
     def _discover(self, found: Found) -> None:
         for name, places in found.items():
             source = self._sources.get(name)
-            if source is None and name.isprintable() and name != REFORMAT.name:
-                if not (self._registry.origin(name) or self._registry.lock(name).locked()):
+            if source is None and names.is_printable(name) and name != REFORMAT.name:
+                taken = self._library.spelled(name)
+                if not (self._registry.origin(taken) or self._registry.lock(taken).locked()):
                     source = self._sources[name] = Source(Path(places[0]))
                     self._registry.announce(name, 1, "path")
             elif source and source.private:
                 continue
             elif source and str(source.path) not in places:  # A file has become a folder, say.
                 source = self._sources[name] = Source(Path(places[0]))
-            for place in places:
-                if place not in self._passed_over and not (source and str(source.path) == place):
-                    log.warning("not serving %r: its name is taken or cannot be printed", place)
-                    self._passed_over.add(place)
 
     async def _refresh(self, name: str, source: Source, stamp: Stamp, is_gone: bool, at_start: bool) -> None:
         try:
@@ -202,7 +202,7 @@ class Folders:
         steps: list[str] = []
         with contextlib.suppress(errors.OpserveError):  # The load itself reports it.
             steps = (await asyncio.to_thread(source.read)).steps
-        for step in steps:
+        for step in map(self._library.spelled, steps):
             if step not in seen and not any(each.loaded for each in self._registry.versions(step).values()):
                 seen.add(step)
                 if step in self._sources:
@@ -215,10 +215,8 @@ class Folders:
     ) -> errors.OpserveError | None:
         """Returns the first failure. No version goes out of service unless every wanted one has loaded."""
         registry, began_ns = self._registry, time.time_ns()
-        source.loaded_stamp = stamp
         try:
-            contents = await asyncio.to_thread(source.read)
-            await asyncio.to_thread(source.watch, contents.files, began_ns)
+            contents = await asyncio.to_thread(source.begin_load, stamp, began_ns)
             _check_not_emptied(source, contents, registry.versions(name))
         except Exception as error:
             newest = max(registry.versions(name), default=1)

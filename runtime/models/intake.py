@@ -1,6 +1,7 @@
 """Turns an upload, or files in a served folder, into a private bundle. Runs in a sandbox."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,6 +53,12 @@ def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[
     folder.mkdir()
     copy, sources = None, dict(extras)
     sought: list[Path] = []
+    if model and not os.path.lexists(model) and (others := sorted(model.parent.glob("*.[oO][nN][nN][xX]"))):
+        listed = ", ".join(repr(each.name) for each in others[:8])
+        raise InvalidError(
+            f"'{model.name}' is missing, and its folder has {listed}; "
+            "give the one to serve that name, or name it in the config's default_model_filename"
+        )
     try:
         if model:
             copy = folder / "model" / _usual_name(model)

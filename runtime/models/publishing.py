@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from runtime import errors, scratch
+from runtime.devices.served import SERVED_SUFFIX
 from runtime.graphs.options import Adaptation, QuantizeReport
 from runtime.graphs.pipelines import MAX_DEPTH, MAX_STEPS
 from runtime.ipc.frames import restore
@@ -14,7 +15,6 @@ from runtime.ipc.sandbox import Sandbox
 from runtime.models import archives, labels
 from runtime.models.binding import Binder
 from runtime.models.bundle import CONFIG, LABELS, MANIFEST, OUTPUT_LABELS, Bundle, Manifest, Member, inside
-from runtime.models.facts import SERVED_SUFFIX
 from runtime.models.library import Library
 from runtime.models.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
 from runtime.models.model import Pipeline
@@ -226,7 +226,9 @@ class Publisher:
 def _own_files(bundle: Bundle) -> dict[str, Path]:
     files = archives.files_in(bundle.root)
     return {
-        name: path for name, path in files.items() if name != MANIFEST and not name.endswith(SERVED_SUFFIX)
+        name: path
+        for name, path in files.items()
+        if name != MANIFEST and not any(part.endswith(SERVED_SUFFIX) for part in Path(name).parts)
     }
 
 

@@ -41,7 +41,7 @@ def describe(model: Model, given: Config | None) -> Config:
         for step in model.pipeline.steps:
             config.ensemble_scheduling.step.add(
                 model_name=step.model,
-                model_version=step.version or -1,
+                model_version=-1 if step.version is None else step.version,
                 input_map=step.inputs,
                 output_map=step.outputs,
             )

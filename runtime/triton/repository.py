@@ -9,19 +9,21 @@ import os
 import re
 import signal
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISREG
 from typing import NamedTuple
 
 from runtime.errors import InvalidError
 from runtime.models.bundle import CONFIG, LABELS, inside
+from runtime.triton import checksums, schema
 from runtime.triton import config as triton
-from runtime.triton import schema
 
 _SUFFIXES = (".onnx", ".ort")
 _USUAL_NAME = "model.onnx"
-_VERSION = re.compile("[1-9][0-9]{0,17}")
+# Where Hugging Face repositories keep their exports.
+_EXPORTS = "onnx"
+_VERSION = re.compile("0|[1-9][0-9]{0,17}")
 
 
 class FileStamp(NamedTuple):
@@ -48,10 +50,12 @@ class Contents:
     # The files that go with every version, by their names in its bundle.
     extras: dict[str, Path]
     config: schema.Config | None = None
+    # The MD5 that the config demands of a file.
+    checksums: dict[Path, str] = field(default_factory=dict)
 
     @property
     def files(self) -> list[Path]:
-        return [*filter(None, self.versions.values()), *self.extras.values()]
+        return [*filter(None, self.versions.values()), *self.extras.values(), *self.checksums]
 
     @property
     def steps(self) -> list[str]:
@@ -67,48 +71,62 @@ def find_models(path: Path) -> Iterator[tuple[str, str]]:
     else:
         for entry in _entries(path):
             if os.path.isdir(entry):
-                if any(_marks_a_model(each.name) for each in _entries(entry)):
+                if any(_marks_a_model(each.name) for each in _entries(entry)) or _export(Path(entry)):
                     yield entry.name, entry.path
-            elif _is_model_name(entry.name):
+            elif is_model_name(entry.name):
                 yield os.path.splitext(entry.name)[0], entry.path
 
 
 def read(source: Path, other_config: Path | None = None) -> Contents:
     if not os.path.isdir(source):
-        return Contents({1: source}, {CONFIG: other_config} if other_config else {})
-    folders = _version_folders(source) or {1: source}
+        return _read_single(source, other_config)
+    folders = _version_folders(source) or {1: _unversioned_folder(source)}
     path = other_config or source / CONFIG
     if not os.path.lexists(path):
         extras = {LABELS: source / LABELS} if os.path.isfile(source / LABELS) else {}
         return Contents({number: _served_file(folders[number], "") for number in folders}, extras)
-    config = schema.read(path)
-    schema.check(config)
+    schema.check(config := schema.read(path))
     extras = {name: inside(source, name, "the config's file") for name in triton.referenced_files(config)}
     is_ensemble = bool(config.ensemble_scheduling.step)
     versions = {
         number: None if is_ensemble else _served_file(folders[number], config.default_model_filename)
         for number in _selected(sorted(folders), config.version_policy)
     }
-    return Contents(versions, extras | {CONFIG: path}, config)
+    return Contents(versions, extras | {CONFIG: path}, config, checksums.expected(config, source))
+
+
+def _read_single(file: Path, config_path: Path | None) -> Contents:
+    """A model that is one file has a config only if a load request has brought one."""
+    if config_path is None:
+        return Contents({1: file}, {})
+    schema.check(config := schema.read(config_path))
+    versions: dict[int, Path | None] = dict.fromkeys(_selected([1], config.version_policy), file)
+    return Contents(versions, {CONFIG: config_path}, config, checksums.expected(config, file.parent))
 
 
 def stamp(source: Path, known_files: Iterable[Path] = ()) -> Stamp:
     """Of what `read` looks at and of `known_files`; a log kept beside a model counts for nothing."""
     found, files = set(), {str(source), *map(str, known_files)}
     for entry in _entries(source):
-        if _VERSION.fullmatch(entry.name):
+        if is_version_name(entry.name):
             found.add(FileStamp(entry.path))
             files.update(each.path for each in _entries(entry))
+        elif entry.name == _EXPORTS:
+            files.update(each.path for each in _entries(entry) if is_model_name(each.name))
         elif entry.name == LABELS or _marks_a_model(entry.name):
             files.add(entry.path)
-    for file in files:
-        try:
-            status = os.stat(file)
-        except (OSError, ValueError):
-            continue
-        if S_ISREG(status.st_mode):
-            found.add(FileStamp(file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return frozenset(found)
+    return frozenset(found.union(filter(None, map(file_stamp, files))))
+
+
+def file_stamp(file: str) -> FileStamp | None:
+    """None for what is missing, or is no regular file."""
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    if not S_ISREG(status.st_mode):
+        return None
+    return FileStamp(file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def is_being_written(files: Stamp) -> bool:
@@ -136,12 +154,16 @@ def _selected(numbers: list[int], policy: schema.Config) -> list[int]:
     raise InvalidError(f"the config's version_policy selects none of the versions {numbers[:32]}")
 
 
-def _is_model_name(name: str) -> bool:
+def is_model_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
+def is_version_name(name: str) -> bool:
+    return bool(_VERSION.fullmatch(name))
+
+
 def _marks_a_model(name: str) -> bool:
-    return name == CONFIG or _is_model_name(name) or bool(_VERSION.fullmatch(name))
+    return name == CONFIG or is_model_name(name) or is_version_name(name)
 
 
 def _entries(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
@@ -157,14 +179,27 @@ def _version_folders(folder: Path) -> dict[int, Path]:
     return {
         int(each.name): Path(each)
         for each in _entries(folder)
-        if _VERSION.fullmatch(each.name) and os.path.isdir(each)
+        if is_version_name(each.name) and os.path.isdir(each)
     }
 
 
 def _model_file(folder: Path) -> Path | None:
     """The one with the usual name, or else the only one."""
-    names = [each.name for each in _entries(folder) if _is_model_name(each.name)]
-    return folder / _USUAL_NAME if _USUAL_NAME in names else folder / names[0] if len(names) == 1 else None
+    names = [each.name for each in _entries(folder) if is_model_name(each.name)]
+    if _USUAL_NAME in names:
+        return folder / _USUAL_NAME
+    names = [name for name in names if name.lower() == _USUAL_NAME] or names
+    return folder / names[0] if len(names) == 1 else None
+
+
+def _export(folder: Path) -> Path | None:
+    return _model_file(folder / _EXPORTS)
+
+
+def _unversioned_folder(source: Path) -> Path:
+    """Where a model without version folders has its file."""
+    is_at_the_top = any(is_model_name(each.name) for each in _entries(source))
+    return source / _EXPORTS if not is_at_the_top and _export(source) else source
 
 
 def _served_file(folder: Path, filename: str) -> Path:

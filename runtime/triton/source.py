@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runtime import errors
 from runtime.models.bundle import CONFIG, inside
-from runtime.triton import repository, schema
+from runtime.triton import checksums, repository, schema
 from runtime.triton.repository import Contents, Stamp
 
 
@@ -17,15 +17,34 @@ class Source:
     private: tuple[Path, ...] = ()
     # What loads have read or looked for, external data included.
     files: frozenset[Path] = field(default_factory=frozenset)
+    # What the last load has read, if it got that far.
+    contents: Contents | None = None
     loaded_stamp: Stamp | None = None
     previous_stamp: Stamp | None = None
     is_busy: bool = False
+
+    @property
+    def model_files(self) -> list[str]:
+        return [str(file) for file in self.contents.versions.values() if file] if self.contents else []
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether the last load knew of every file that the last poll saw."""
+        return not self.is_busy and (self.previous_stamp or frozenset()) <= (self.loaded_stamp or frozenset())
 
     def stamp(self) -> Stamp:
         return repository.stamp(self.path, self.files)
 
     def read(self) -> Contents:
         return repository.read(self.path, self.private[0] / CONFIG if self.private else None)
+
+    def begin_load(self, stamp: Stamp, began_ns: int) -> Contents:
+        """Reads the config, watches the files that it leads to, and checks their checksums."""
+        self.contents, self.loaded_stamp = None, stamp
+        self.contents = contents = self.read()
+        self.watch(contents.files, began_ns)
+        checksums.verify(contents.checksums, self.path if self.path.is_dir() else self.path.parent)
+        return contents
 
     def watch(self, files: Sequence[Path], since_ns: int) -> None:
         """Adds files that a load has come upon; raises if any of them changed since it began."""

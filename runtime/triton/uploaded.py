@@ -1,8 +1,12 @@
 """The config of an uploaded archive. Its fields that choose among a repository's files are checked here."""
 
+from typing import Any
+
+import msgspec
+
 from runtime.errors import InvalidError
 from runtime.models import archives
-from runtime.models.bundle import CONFIG, MANIFEST, Bundle, inside
+from runtime.models.bundle import CONFIG, MANIFEST, Bundle, Manifest, Settings, inside
 from runtime.triton import checksums, schema
 
 
@@ -10,11 +14,11 @@ def check(bundle: Bundle) -> None:
     """Raises for whatever of the config the upload would ignore. It blocks.
 
     Only new uploads are checked, since what is in the store must always open. An export or a variant, known
-    by its manifest, is not checked either: its config describes the folder that its files first came from.
+    by its manifest, has a config that describes the folder which it first came from, so that passes too.
     """
     root, files = bundle.root, archives.files_in(bundle.root)
     if MANIFEST in files:
-        return
+        return _check_manifest(msgspec.json.decode(files[MANIFEST].read_bytes()))
     if CONFIG not in files:
         if misplaced := [name for name, path in files.items() if path.name == CONFIG]:
             raise InvalidError(f"'{misplaced[0]}' would be ignored; move it to the top of the archive")
@@ -35,6 +39,12 @@ def check(bundle: Bundle) -> None:
                 f"'{bundle.model.relative_to(root)}'; keep only the model to serve, or remove the field"
             )
     checksums.verify(checksums.expected(config, root), root)
+
+
+def _check_manifest(manifest: dict[str, Any]) -> None:
+    for given, kind in ((manifest, Manifest), (manifest.get("settings", {}), Settings)):
+        if unknown := sorted(given.keys() - set(kind.__struct_fields__)):
+            raise InvalidError(f"the archive's {MANIFEST} has the unknown field '{unknown[0][:200]}'")
 
 
 def as_served(config: schema.Config | None) -> schema.Config | None:

@@ -66,7 +66,12 @@ async def unready_reason(runtime: Runtime, name: str, number: int | None) -> Ops
 
 
 def index(runtime: Runtime, ready_only: bool = False) -> list[Description]:
-    return versions(runtime, ready_only)
+    """Every version, and then each file under a PATH that is not served, with its path for a name."""
+    notices = () if ready_only else sorted(runtime.folders.unserved.notices.values())
+    return versions(runtime, ready_only) + [
+        {"name": file, "version": "", "state": "UNAVAILABLE", "reason": f"'{file}' is not served: {reason}"}
+        for file, reason in notices
+    ]
 
 
 def versions(runtime: Runtime, ready_only: bool = False) -> list[Description]:
