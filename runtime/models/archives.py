@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import shutil
 import tarfile
 import zipfile
@@ -148,5 +149,11 @@ def pack(files: dict[str, Path], target: Path) -> None:
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """By their paths within it, in order."""
-    return {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    """By their paths within it, in order. A folder that cannot be read raises, which `rglob` would hide."""
+    walk = os.walk(folder, onerror=_raise)
+    paths = sorted(Path(parent, name) for parent, _, names in walk for name in names)
+    return {str(path.relative_to(folder)): path for path in paths}
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -149,10 +149,12 @@ class Folders:
         try:
             if sent and config_json is not None:
                 await asyncio.to_thread(receive, sent, config_json, files)
+                await self._scratch.keep(sent)
             await self._load_steps(self._requested(name, sent, files, found), found, seen | {name})
             async with self._registry.lock(name):
                 before, source = self._sources.get(name), self._requested(name, sent, files, found)
                 earlier = {number: each.failure for number, each in self._registry.versions(name).items()}
+                await self._scratch.restore(*source.private)
                 stamp = await asyncio.to_thread(source.stamp)
                 failure = await self._reload(name, source, stamp, all_or_none=bool(sent))
                 if not (failure and source.private):
@@ -216,6 +218,7 @@ class Folders:
         """Returns the first failure. No version goes out of service unless every wanted one has loaded."""
         registry, began_ns = self._registry, time.time_ns()
         try:
+            await self._scratch.restore(*source.private)
             contents = await asyncio.to_thread(source.begin_load, stamp, began_ns)
             _check_not_emptied(source, contents, registry.versions(name))
         except Exception as error:

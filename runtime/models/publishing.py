@@ -74,7 +74,12 @@ class Publisher:
 
     async def export(self, version: Version, folder: Path) -> Path:
         """Writes into `folder` one archive with the version, its settings and, for a pipeline, its models."""
-        manifest, files = Manifest(settings=version.settings), _own_files(version.bundle)
+        await self._scratch.restore(version.folder)
+        manifest = Manifest(settings=version.settings)
+        try:
+            files = _own_files(version.bundle)
+        except FileNotFoundError:
+            raise _removed(version) from None
         if pipeline := version.base.pipeline:
             called = [self._registry.loaded(step.model, step.version) for step in pipeline.steps]
             members = []
@@ -97,7 +102,7 @@ class Publisher:
             archive = None
         # A version leaves the registry before its files are removed.
         if archive is None or version.base.key not in self._registry.by_key:
-            raise errors.NotFoundError(f"{version.base.title} was removed while it was being exported")
+            raise _removed(version)
         return archive
 
     async def replace_weights(self, parent: Version, name: str, weights: Path) -> Version:
@@ -195,6 +200,7 @@ class Publisher:
             self._library.check_writable(name)
         except errors.ConflictError as error:
             raise errors.ConflictError(f"{error}, with ?name=NAME") from None
+        await self._scratch.restore(parent.folder)
         (folder / "variant").mkdir()
         seconds = _QUANTIZE_SECONDS if sandbox is self._slow_sandbox else LOAD_SECONDS
         return await sandbox.call(
@@ -208,6 +214,7 @@ class Publisher:
     async def _publish_variant(
         self, parent: Version, name: str, folder: Path, keeps_signature: bool
     ) -> Version:
+        await self._scratch.restore(parent.folder)
         files = archives.files_in(folder / "variant")
         carried = {LABELS, OUTPUT_LABELS} if keeps_signature else set()
         if keeps_signature and parent.config is not None:
@@ -221,6 +228,10 @@ class Publisher:
             else await asyncio.to_thread(_pack, files, Manifest(), folder)
         )
         return await self.upload(name, None, file, parent)
+
+
+def _removed(version: Version) -> errors.NotFoundError:
+    return errors.NotFoundError(f"{version.base.title} was removed while it was being exported")
 
 
 def _own_files(bundle: Bundle) -> dict[str, Path]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from runtime.errors import InvalidError
 from runtime.graphs.state import zeros
 from runtime.models.bundle import inside
-from runtime.models.labels import read_labels as read_labels
+from runtime.models.labels import read_labels
 from runtime.models.model import Batching, Control, Model, Pipeline, State, StateLink, Step
 from runtime.tensors import (
     DTYPES,

@@ -2,6 +2,7 @@
 
 A served folder is looked through every second, so this module keeps to `os`: pathlib costs several times as
 much, and raises for a folder that it may not enter, such as a volume's lost+found.
+A shortage, such as of descriptors, is always raised: taking it for a missing file would unload a model.
 """
 
 import fcntl
@@ -14,7 +15,7 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import NamedTuple
 
-from runtime.errors import InvalidError
+from runtime.errors import InvalidError, is_shortage
 from runtime.models.bundle import CONFIG, LABELS, inside
 from runtime.triton import checksums, schema
 from runtime.triton import config as triton
@@ -122,7 +123,9 @@ def file_stamp(file: str) -> FileStamp | None:
     """None for what is missing, or is no regular file."""
     try:
         status = os.stat(file)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if is_shortage(error):
+            raise
         return None
     if not S_ISREG(status.st_mode):
         return None
@@ -139,8 +142,9 @@ def is_being_written(files: Stamp) -> bool:
                 fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except BlockingIOError:
             return True
-        except OSError:
-            continue
+        except OSError as error:
+            if is_shortage(error):
+                raise
     return False
 
 
@@ -170,7 +174,9 @@ def _entries(folder: os.PathLike[str]) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             shown = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return []
     return sorted(shown, key=lambda entry: entry.name)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import InvalidError
+from runtime.errors import InvalidError, is_shortage
 
 # A ModelConfig message.
 Config = Any
@@ -64,6 +64,8 @@ def read(path: Path) -> Config:
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise InvalidError(f"config.pbtxt is not valid: {str(error)[:1000]}") from None
     except OSError as error:
+        if is_shortage(error):
+            raise
         raise InvalidError(f"config.pbtxt cannot be read: {error.strerror}") from None
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from runtime.errors import is_shortage
 from runtime.triton.repository import is_model_name
 
 _SKIPPED = (".git", "__MACOSX", "lost+found")
@@ -53,8 +54,9 @@ class Survey:
                 found[folder] = self.found[folder] = root
             except NotADirectoryError:
                 found[folder] = self.found[folder] = root.parent
-            except OSError:
-                continue
+            except OSError as error:
+                if is_shortage(error):  # What could not be read may well still be there.
+                    found |= self.found
         self.found = found
 
 

@@ -1,5 +1,6 @@
 """What the server says about itself and its models, in the shapes that the protocol gives them."""
 
+import functools
 from importlib import metadata
 from typing import Any
 
@@ -25,8 +26,13 @@ EXTENSIONS = (
 )
 
 
+@functools.cache
+def _release() -> str:
+    return metadata.version("opserve")
+
+
 def server() -> Description:
-    return {"name": "opserve", "version": metadata.version("opserve"), "extensions": EXTENSIONS}
+    return {"name": "opserve", "version": _release(), "extensions": EXTENSIONS}
 
 
 def model(runtime: Runtime, version: Version, is_pinned: bool) -> Description:
@@ -57,9 +63,10 @@ async def unready_reason(runtime: Runtime, name: str, number: int | None) -> Ops
     try:
         if not runtime.registry.versions(name):
             await runtime.find(name, number)
-        pipeline = runtime.registry.loaded(name, number).base.pipeline
+        runtime.health.check(version := runtime.registry.loaded(name, number))
+        pipeline = version.base.pipeline
         for step in pipeline.steps if pipeline else ():
-            runtime.registry.loaded(step.model, step.version)
+            runtime.health.check(runtime.registry.loaded(step.model, step.version))
     except OpserveError as error:
         return error
     return None
