@@ -10,43 +10,39 @@ from tritonclient.grpc import service_pb2 as messages
 from runtime import errors
 from runtime.tensors import Buffer
 from service.access import Need
-from service.grpc.connection import Connection
+from service.grpc import reflection
+from service.grpc.connection import GrpcConnection
 from service.grpc.inference import Inference, Reply, field_start
-from service.grpc.methods import HEALTH_CHECK, NEEDS, SERVICE
-from service.grpc.rpc import Rpc, UnimplementedError
-from service.http import compression
+from service.grpc.methods import HEALTH_CHECK, HEALTH_WATCH, NEEDS, SERVICE
+from service.grpc.rpc import MAX_BACKLOG_BYTES, Rpc
+from service.grpc.status import CODINGS, NotGrpcError, UnimplementedError
 
 # Answers any method but inference: takes its path and its request, and gives its reply.
 Answerer = Callable[[str, bytes], Awaitable[bytes]]
 
 _WATCH_SECONDS = 0.1
+# How many of one stream's requests run side by side.
+_MAX_UNANSWERED = 256
 _FINAL = messages.ModelInferResponse(
     parameters={"triton_final_response": {"bool_param": True}}
 ).SerializeToString()
 
 
-def route(
-    answer: Answerer, connection: Connection, stream_id: int, path: bytes, headers: Mapping[str, str]
-) -> Rpc:
-    method = path.decode("latin-1")
-    kind = _OWN_KINDS.get(method)
-    if kind is None and method not in NEEDS:
-        raise UnimplementedError(f"the method {method[:200]} is not supported")
-    connection.front.access.check_key(NEEDS.get(method, Need.API), headers.get("authorization", ""))
-    if kind is not None and kind is not _Watch:
+def route(answer: Answerer, connection: GrpcConnection, stream_id: int, headers: Mapping[str, str]) -> Rpc:
+    if headers.get(":method") != "POST" or not headers.get("content-type", "").startswith("application/grpc"):
+        raise NotGrpcError("this port takes only gRPC calls: POST, with the content-type application/grpc")
+    path = headers.get(":path", "")
+    kind = _OWN_KINDS.get(path)
+    if kind is None and path not in NEEDS:
+        raise UnimplementedError(f"the method {path[:200]} is not supported")
+    connection.front.access.check_key(NEEDS.get(path, Need.API), headers.get("authorization", ""))
+    if (coding := headers.get("grpc-encoding")) and coding not in CODINGS:
+        raise UnimplementedError(f"grpc-encoding '{coding[:64]}' is not supported; use gzip or deflate")
+    if kind is not None:
         return kind(connection, stream_id, headers)
-    call = (_Watch if kind else _Unary)(connection, stream_id, headers)
-    call.answer, call.method = answer, method
+    call = (_Watch if path == HEALTH_WATCH else _Unary)(connection, stream_id, headers)
+    call.answer = answer
     return call
-
-
-def _plain(call: Rpc, payload: Buffer, coding: str | None) -> Buffer:
-    if coding is None:
-        return payload
-    known = compression.request_coding(coding)
-    if known is None:
-        raise errors.InvalidError("the message is compressed, but the call names no grpc-encoding")
-    return compression.inflate(payload, known, call.connection.front.settings.max_request_bytes)
 
 
 class _Single(Rpc):
@@ -54,16 +50,16 @@ class _Single(Rpc):
 
     __slots__ = ("work",)
 
-    def __init__(self, connection: Connection, stream_id: int, headers: Mapping[str, str]) -> None:
+    def __init__(self, connection: GrpcConnection, stream_id: int, headers: Mapping[str, str]) -> None:
         Rpc.__init__(self, connection, stream_id, headers)
         self.work: Inference | asyncio.Task[None] | None = None
 
-    def received(self, payload: Buffer, coding: str | None) -> None:
+    def received(self, payload: Buffer) -> None:
         if self.work is not None:
             raise errors.InvalidError("this method takes one message")
-        self.begin(payload, coding)
+        self.begin(payload)
 
-    def begin(self, payload: Buffer, coding: str | None) -> None:
+    def begin(self, payload: Buffer) -> None:
         raise NotImplementedError
 
     def ended(self) -> None:
@@ -71,21 +67,20 @@ class _Single(Rpc):
             raise errors.InvalidError("the call has no message")
 
     def cancel(self) -> None:
-        if self.work is not None:
-            self.work.cancel()
+        if (work := self.work) is not None:
+            self.work = None
+            work.cancel()
 
 
 class _Infer(_Single):
     __slots__ = ()
 
-    def begin(self, payload: Buffer, coding: str | None) -> None:
-        self.work = Inference(
-            self.connection.front.dataplane, _plain(self, payload, coding), self.headers, self._respond
-        )
+    def begin(self, payload: Buffer) -> None:
+        self.work = Inference(self.connection.front.dataplane, payload, self.headers, self._respond)
         self.work.begin(may_wait=True)
 
     def _respond(self, _: Inference, reply: Reply) -> None:
-        self.work = None  # It refers back to this call, and only the collector would free the two.
+        self.work = None
         if isinstance(reply, errors.OpserveError):
             return self.finish(reply)
         self.send(*reply)
@@ -93,30 +88,19 @@ class _Infer(_Single):
 
 
 class _Unary(_Single):
-    __slots__ = ("answer", "method")
+    __slots__ = ("answer",)
     answer: Answerer
-    method: str
 
-    def begin(self, payload: Buffer, coding: str | None) -> None:
-        async def run() -> None:
-            try:
-                await self.reply(bytes(await asyncio.to_thread(_plain, self, payload, coding)))
-            except Exception as error:
-                self.work = None
-                self.finish(error)
-
-        self.work = asyncio.create_task(run())
+    def begin(self, payload: Buffer) -> None:
+        self.work = asyncio.create_task(self.reply(bytes(payload)))
+        self.work.add_done_callback(self._replied)
 
     async def reply(self, payload: bytes) -> None:
-        self.send(await self.answer(self.method, payload))
-        self.finish()
+        self.send(await self.answer(self.headers[":path"], payload))
 
-    def cancel(self) -> None:
-        """A load or an unload that has begun runs to its end, as over HTTP."""
-
-    def send(self, *parts: Buffer) -> None:
-        if self.stream.stream_id in self.connection.calls:
-            super().send(*parts)
+    def _replied(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self.finish(task.exception())
 
 
 class _Watch(_Unary):
@@ -124,7 +108,7 @@ class _Watch(_Unary):
 
     async def reply(self, payload: bytes) -> None:
         told = None
-        while self.stream.stream_id in self.connection.calls:
+        while True:
             try:
                 status = await self.answer(HEALTH_CHECK, payload)
             except errors.NotFoundError:
@@ -141,25 +125,30 @@ class _Watch(_Unary):
 class _InferStream(Rpc):
     """Requests run side by side, so that they batch. Replies keep their order, with failures in band."""
 
-    __slots__ = ("_ending", "_has_ended", "_order", "_replies")
+    __slots__ = ("_backlog_bytes", "_ending", "_has_ended", "_order", "_replies")
 
-    def __init__(self, connection: Connection, stream_id: int, headers: Mapping[str, str]) -> None:
+    def __init__(self, connection: GrpcConnection, stream_id: int, headers: Mapping[str, str]) -> None:
         Rpc.__init__(self, connection, stream_id, headers)
-        self._order: deque[Inference] = deque()
-        self._replies: dict[Inference, Reply] = {}
+        # Each request that has had no reply yet, with its size.
+        self._order: deque[tuple[Inference, int]] = deque()
+        self._backlog_bytes = 0
+        # Replies that wait for the replies before them.
+        self._replies: dict[Inference, list[Buffer]] = {}
         self._has_ended = False
         self._ending: errors.OpserveError | None = None
 
-    def received(self, payload: Buffer, coding: str | None) -> None:
+    def is_full(self) -> bool:
+        return (
+            len(self._order) >= _MAX_UNANSWERED
+            or self._backlog_bytes + self.unsent_bytes >= MAX_BACKLOG_BYTES
+        )
+
+    def received(self, payload: Buffer) -> None:
         if self._has_ended:
             return
-        if (self.stream.pending_bytes or 0) > self.connection.front.settings.max_request_bytes:
-            raise errors.TooLargeError("too many of this stream's replies have not been read")
-        call = Inference(
-            self.connection.front.dataplane, _plain(self, payload, coding), self.headers, self._respond
-        )
-        self._order.append(call)
-        self.connection.count_unanswered(1)
+        call = Inference(self.connection.front.dataplane, payload, self.headers, self._respond)
+        self._order.append((call, len(payload)))
+        self._backlog_bytes += len(payload)
         # Decoded at once whatever its size, since the requests of a sequence must begin in order.
         call.begin(may_wait=False)
 
@@ -169,21 +158,21 @@ class _InferStream(Rpc):
             self.finish(self._ending)
 
     def wind_up(self) -> None:
-        if not self._has_ended:
+        if self.is_receiving:
             self._ending = errors.UnavailableError("the server is shutting down")
             self.ended()
 
     def cancel(self) -> None:
-        self.connection.count_unanswered(-len(self._order))
+        self._replies.clear()
         while self._order:
-            self._order.pop().cancel()
+            self._order.pop()[0].cancel()
 
     def _respond(self, call: Inference, reply: Reply) -> None:
-        self._replies[call] = reply
-        while self._order and self._order[0] in self._replies:
-            call = self._order.popleft()
-            self.connection.count_unanswered(-1)
-            self.send(*_in_band(call.id, self._replies.pop(call)))
+        self._replies[call] = _in_band(call.id, reply)
+        while self._order and self._order[0][0] in self._replies:
+            call, size_bytes = self._order.popleft()
+            self._backlog_bytes -= size_bytes
+            self.send(*self._replies.pop(call))
         if self._has_ended:
             self.ended()
 
@@ -199,5 +188,5 @@ def _in_band(request_id: str, reply: Reply) -> list[Buffer]:
 _OWN_KINDS: dict[str, type[Rpc]] = {
     f"/{SERVICE}/ModelInfer": _Infer,
     f"/{SERVICE}/ModelStreamInfer": _InferStream,
-    "/grpc.health.v1.Health/Watch": _Watch,
+    **dict.fromkeys(reflection.PATHS, reflection.Reflection),
 }

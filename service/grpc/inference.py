@@ -1,7 +1,7 @@
 """An inference over gRPC: messages to tensors and back."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,10 @@ from service.reporting import Timeline
 # need not be copied into a message and out again.
 Reply = list[Buffer] | OpserveError
 _RAW_OUTPUT_FIELD = messages.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_RAW_INPUT_FIELD = messages.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
+# From this size on, finding a request's tensors costs less than protobuf's two copies of them.
+_UNCOPIED_FROM_BYTES = 64 << 10
+_MAX_WALKED_FIELDS = 256
 
 # The field of `contents` that holds each datatype, and that field's own type.
 _CONTENTS = {
@@ -56,6 +60,38 @@ def field_start(number: int, length: int) -> bytes:
     return bytes([*start, length])
 
 
+def split_raw_inputs(request: Buffer) -> tuple[Buffer, list[memoryview]]:
+    """A serialized request without its raw_input_contents, and those as views.
+
+    A request of an unusual form, or a malformed one, comes back whole for protobuf to judge.
+    """
+    view, at = memoryview(request), 0
+    rest: list[memoryview] = []
+    raw: list[memoryview] = []
+    for _ in range(_MAX_WALKED_FIELDS):
+        if at == len(view):
+            return b"".join(rest), raw
+        # Every field of the schema has a tag of one byte, and then a length.
+        if view[at] & 0x87 != 2:
+            break
+        length = 0
+        for index, byte in enumerate(view[at + 1 : at + 6]):
+            length |= (byte & 127) << 7 * index
+            if byte < 128:
+                break
+        else:
+            break
+        start = at + index + 2
+        if start + length > len(view):
+            break
+        if view[at] >> 3 == _RAW_INPUT_FIELD:
+            raw.append(view[start : start + length])
+        else:
+            rest.append(view[at : start + length])
+        at = start + length
+    return request, []
+
+
 @functools.lru_cache(maxsize=4096)
 def _reply_start(name: str, version: int, *forms: tuple[str, str, Shape]) -> bytes:
     outputs = [{"name": output, "datatype": datatype, "shape": shape} for output, datatype, shape in forms]
@@ -64,7 +100,7 @@ def _reply_start(name: str, version: int, *forms: tuple[str, str, Shape]) -> byt
 
 
 class Inference(Call[list[Buffer]]):
-    __slots__ = ("_is_large", "_message", "_respond", "id")
+    __slots__ = ("_is_large", "_message", "_raw", "_respond", "id")
 
     def __init__(
         self,
@@ -73,6 +109,9 @@ class Inference(Call[list[Buffer]]):
         headers: Mapping[str, str],
         respond: Callable[["Inference", Reply], None],
     ) -> None:
+        self._raw: Sequence[Buffer] = ()
+        if len(payload) >= _UNCOPIED_FROM_BYTES:
+            payload, self._raw = split_raw_inputs(payload)
         message = parse(messages.ModelInferRequest, payload)
         Call.__init__(self, dataplane, (message.model_name, None), headers)
         self._message, self.id, self._respond = message, message.id, respond
@@ -87,7 +126,8 @@ class Inference(Call[list[Buffer]]):
         self.start(self._is_large and may_wait)
 
     def decode(self, model: Model) -> InferRequest:
-        message, raw = self._message, self._message.raw_input_contents
+        message, raw = self._message, self._raw or self._message.raw_input_contents
+        self._message, self._raw = None, ()  # The queue's bounds count only the decoded tensors.
         check_counts(len(message.inputs), len(message.outputs))
         inputs, input_parameters = [], {}
         for each in message.inputs:

@@ -1,5 +1,6 @@
 """Every gRPC method but inference. Each converts, calls what HTTP calls, and converts back."""
 
+import asyncio
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
@@ -20,6 +21,7 @@ from service.protocol.request import load_arguments, parse_version
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
 
 # By name: the key that it needs, and the method of `Methods` that answers it.
 _TRITON_METHODS = {
@@ -36,7 +38,7 @@ _TRITON_METHODS = {
 }
 NEEDS = {
     **{f"/{SERVICE}/{name}": need for name, (need, _) in _TRITON_METHODS.items()},
-    **dict.fromkeys((HEALTH_CHECK, "/grpc.health.v1.Health/Watch"), Need.NOTHING),
+    **dict.fromkeys((HEALTH_CHECK, HEALTH_WATCH), Need.NOTHING),
 }
 
 
@@ -89,7 +91,8 @@ class Methods:
         return messages.ModelConfigResponse(config=describe(version.model, version.config))
 
     async def _statistics(self, message: Any) -> Any:
-        await self._totals.collect(self._runtime)
+        # Counts that other processes are handing over would be lost if the caller's leaving stopped this.
+        await asyncio.shield(self._totals.collect(self._runtime))
         number = parse_version(message.name, message.version)
         models = descriptions.served(self._runtime, message.name, number)
         return messages.ModelStatisticsResponse(model_stats=statistics(self._totals, models))
@@ -99,12 +102,13 @@ class Methods:
 
     async def _load(self, message: Any) -> Any:
         config, files = load_arguments(parameters_of(message.parameters), _file)
-        await self._runtime.load(message.model_name, config, files)
+        # A load or an unload that has begun runs to its end even if the caller leaves, as over HTTP.
+        await asyncio.shield(self._runtime.load(message.model_name, config, files))
         return messages.RepositoryModelLoadResponse()
 
     async def _unload(self, message: Any) -> Any:
         with_dependents = parameters_of(message.parameters).get("unload_dependents") is True
-        await self._runtime.unload(message.model_name, with_dependents)
+        await asyncio.shield(self._runtime.unload(message.model_name, with_dependents))
         return messages.RepositoryModelUnloadResponse()
 
     async def _find(self, message: Any) -> Version:

@@ -1,131 +1,215 @@
-"""One gRPC call: its framed messages in both directions, and its status."""
+"""One gRPC call: its messages in both directions, its deadline and its end."""
 
+import asyncio
+import functools
+import re
 import struct
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from runtime import errors
 from runtime.tensors import Buffer
-from service.status import status_of
+from service.dataplane import LARGE_BYTES
+from service.grpc import status
+from service.grpc.http2.frames import Reason
+from service.grpc.http2.stream import Stream
+from service.http import compression
+from service.progress import Progress
 
 if TYPE_CHECKING:
-    from service.grpc.connection import Connection
+    from service.grpc.connection import GrpcConnection
 
-# By HTTP status; any other is INTERNAL.
-_CODES = {400: 3, 504: 4, 404: 5, 403: 7, 413: 8, 507: 8, 409: 9, 501: 12, 503: 14, 401: 16}
-_HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"identity,deflate,gzip")]
-_OK = [(b"grpc-status", b"0")]
+# Before each message: whether it is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
-_SPELT_OUT = "".join(chr(code) for code in range(32, 127) if chr(code) != "%")
-_FRAME_BYTES = 16 << 10
+_TIMEOUT = re.compile("([0-9]{1,18})([HMSmun])")
+_UNIT_SECONDS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+_JOINED_BYTES = 16 << 10
+_MESSAGES_PER_TURN = 256
+# A call takes no further message while it holds this much of unanswered requests and unread replies.
+MAX_BACKLOG_BYTES = 32 << 20
+# Messages that inflate to a large size take turns: each costs its sender a thousandth of its memory.
+_inflater = ThreadPoolExecutor(1, "inflate")
 
 
-class Rpc:
-    """One call. A subclass hears of its messages, and answers with `send` and `finish`."""
+class Rpc(Stream):
+    """A subclass hears of the call's messages, and answers with `send` and `finish`."""
 
     __slots__ = (
-        "_chunks",
+        "_counted_bytes",
         "_has_replied",
-        "_needed_bytes",
-        "connection",
+        "_inflating",
+        "_input",
+        "_timer",
         "headers",
-        "pending_bytes",
-        "stream",
+        "is_finished",
+        "reading",
     )
+    connection: "GrpcConnection"
 
-    def __init__(self, connection: "Connection", stream_id: int, headers: Mapping[str, str]) -> None:
-        self.connection, self.headers = connection, headers
-        self.stream = connection.http2.stream(stream_id)
-        # Of the message that is still arriving.
-        self.pending_bytes = 0
-        self._chunks: list[bytes] = []
-        self._needed_bytes = _PREFIX.size
-        self._has_replied = False
+    def __init__(self, connection: "GrpcConnection", stream_id: int, headers: Mapping[str, str]) -> None:
+        Stream.__init__(self, connection, stream_id)
+        self.headers = headers
+        self.is_finished = self._has_replied = False
+        # The client's progress in reading, while replies wait for it.
+        self.reading: Progress | None = None
+        # What has come and is not yet taken as a message. None once the last message has been taken.
+        self._input: bytearray | None = bytearray()
+        self._counted_bytes = 0
+        self._inflating: asyncio.Future[bytes] | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
-    def received(self, payload: Buffer, coding: str | None) -> None:
+    def received(self, payload: Buffer) -> None:
         raise NotImplementedError
 
     def ended(self) -> None:
         """The client has sent its last message."""
 
     def cancel(self) -> None:
-        """The client has gone, or the call has failed."""
+        """The call is over. Stops its work and drops every reference to it, so that no cycle is left."""
 
     def wind_up(self) -> None:
         """The server is stopping; a call that could stay open for ever must now come to its end."""
 
+    def is_full(self) -> bool:
+        """While this holds, messages wait here, and flow control soon stops the client from sending more."""
+        return self.unsent_bytes >= MAX_BACKLOG_BYTES
+
+    def is_within_message(self) -> bool:
+        return bool(self._input) and self.is_receiving and self._can_take()
+
+    def set_deadline(self, timeout: str) -> None:
+        if not (parts := _TIMEOUT.fullmatch(timeout)):
+            raise errors.InvalidError(
+                f"grpc-timeout is '{timeout[:32]}', not a number and a unit as in '250m'"
+            )
+        self._timer = self.connection.loop.call_later(int(parts[1]) * _UNIT_SECONDS[parts[2]], self._expire)
+
     def send(self, *parts: Buffer) -> None:
-        """One message, given in parts."""
-        stream, size = self.stream, sum(map(len, parts))
-        if not self._has_replied:
-            self._has_replied = True
-            stream.send_response(200, _HEADERS)
-        message = memoryview(b"".join([_PREFIX.pack(0, size), *parts]))
-        stream.send_data(message[:_FRAME_BYTES])
-        # A frame at a time, since zttp's buffers are slow to grow.
-        for start in range(_FRAME_BYTES, len(message), _FRAME_BYTES):
-            self.connection.take_output()
-            stream.send_data(message[start : start + _FRAME_BYTES])
-        self.connection.flush_soon()
-
-    def finish(self, error: Exception | None = None, status: int | None = None) -> None:
-        if not self.connection.forget(self):
+        """Sends one message, which is given in parts."""
+        if self.is_finished:
             return
-        trailers = _OK
-        if error is not None:
-            self.cancel()
-            failure = errors.as_failure(error)
-            # Clients drop calls whose headers pass 8 KB.
-            text = quote(
-                str(failure).encode(errors="replace")[:2000].decode(errors="ignore").strip(), _SPELT_OUT
-            )
-            trailers = [
-                (b"grpc-status", b"%d" % _CODES.get(status or status_of(failure), 13)),
-                (b"grpc-message", text.encode()),
-            ]
-        if self._has_replied:
-            self.stream.end_message(trailers)
+        if not self._has_replied:
+            self._has_replied, self.head = True, status.HEAD
+        size = sum(map(len, parts))
+        message = [_PREFIX.pack(0, size), *parts]
+        self.queue(message if size > _JOINED_BYTES else [b"".join(message)], _PREFIX.size + size)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if not self.is_finished:
+            self._release()
+            failure = None if error is None else errors.as_failure(error)
+            self.trailers = status.trailers(failure, self._has_replied)
+            self.connection.schedule(self)
+
+    def abandon(self) -> None:
+        Stream.abandon(self)
+        if not self.is_finished:
+            self._release()
+
+    def feed(self, data: memoryview) -> None:
+        if self._input is None:
+            return
+        try:
+            size = len(data) - _PREFIX.size
+            is_one_message = not self._input and size >= 0 and _PREFIX.unpack_from(data) == (0, size)
+            if is_one_message and size <= self.connection.max_message_bytes and self._can_take():
+                self.received(data[_PREFIX.size :])
+            else:
+                self._input += data
+                self._count(len(data))
+            self._take_messages()
+        except Exception as error:
+            self.finish(error)
+
+    def written(self, size_bytes: int) -> None:
+        if self.reading:
+            self.reading.moved_bytes += size_bytes
+        # A reply may have made room for the messages that wait.
+        self.feed(memoryview(b""))
+
+    def _can_take(self) -> bool:
+        return not (self._inflating or self.is_full())
+
+    def _take_messages(self) -> None:
+        taken = 0
+        while (waiting := self._input) is not None and self._can_take():
+            if waiting and self._take_message(waiting):
+                taken += 1
+                if taken == _MESSAGES_PER_TURN and not self.is_finished:
+                    return self.connection.schedule(self)
+            elif self.is_receiving:
+                return self.acknowledge()
+            elif waiting:
+                raise errors.InvalidError("the call ended within a message")
+            else:
+                self._input = None
+                self.ended()
+
+    def _take_message(self, waiting: bytearray) -> bool:
+        """Returns whether a whole message was there."""
+        if len(waiting) < _PREFIX.size:
+            return False
+        is_compressed, length = _PREFIX.unpack_from(waiting)
+        if length > (limit := self.connection.max_message_bytes):
+            raise errors.TooLargeError(f"the message is larger than the limit of {limit} bytes")
+        if (end := _PREFIX.size + length) > len(waiting):
+            return False
+        # The smaller side is copied: the message, or what follows it.
+        if 2 * end > len(waiting):
+            payload, self._input = memoryview(waiting)[_PREFIX.size : end], waiting[end:]
         else:
-            self.stream.send_response(200, _HEADERS + trailers, True)
-        self.connection.flush_soon()
+            payload = memoryview(waiting[_PREFIX.size : end])
+            del waiting[:end]
+        self._count(-end)
+        self._inflate(payload) if is_compressed else self.received(payload)
+        return True
 
-    def feed(self, data: bytes) -> None:
-        front = self.connection.front
-        if self.pending_bytes + len(data) < self._needed_bytes:
-            return self._keep(data)
-        if self._chunks:
-            data = b"".join([*self._chunks, data])
-            self.discard_input()
-        start, limit = 0, front.settings.max_request_bytes
-        self._needed_bytes = _PREFIX.size
-        while len(data) - start >= _PREFIX.size:
-            is_compressed, length = _PREFIX.unpack_from(data, start)
-            if length > limit:
-                raise errors.TooLargeError(f"the message is larger than the limit of {limit} bytes")
-            end = start + _PREFIX.size + length
-            if end > len(data):
-                self._needed_bytes = end - start
-                break
-            self.received(
-                memoryview(data)[start + _PREFIX.size : end],
-                self.headers.get("grpc-encoding", "") if is_compressed else None,
-            )
-            if end == len(data) or self.stream.stream_id not in self.connection.calls:
-                return
-            start = end
-        self._keep(data[start:])
+    def _inflate(self, payload: memoryview) -> None:
+        coding, limit = self.headers.get("grpc-encoding", "identity"), self.connection.max_message_bytes
+        if coding == "identity":
+            raise errors.InvalidError("the message is compressed, but the call names no grpc-encoding")
+        try:
+            inflated = compression.inflate(payload, coding, min(limit, LARGE_BYTES))
+        except errors.TooLargeError:
+            self._count(len(payload))
+            loop = self.connection.loop
+            self._inflating = loop.run_in_executor(_inflater, compression.inflate, payload, coding, limit)
+            self._inflating.add_done_callback(functools.partial(self._inflated, len(payload)))
+        else:
+            self.received(inflated)
 
-    def discard_input(self) -> None:
-        self.connection.front.buffered_bytes -= self.pending_bytes
-        self._chunks, self.pending_bytes = [], 0
+    def _inflated(self, compressed_bytes: int, work: asyncio.Future[bytes]) -> None:
+        self._inflating = None
+        if work.cancelled():
+            return
+        # Raising the error here would tie it, this frame and `work` into a cycle.
+        if work.exception() or self.is_finished:
+            return self.finish(work.exception())
+        try:
+            self._count(-compressed_bytes)
+            self.received(work.result())
+            self._take_messages()
+        except Exception as error:
+            self.finish(error)
 
-    def _keep(self, data: bytes) -> None:
-        self._chunks.append(data)
-        self.pending_bytes += len(data)
-        self.connection.front.buffered_bytes += len(data)
-        self.connection.front.check_room(self.pending_bytes)
+    def _count(self, change_bytes: int) -> None:
+        self._counted_bytes += change_bytes
+        self.connection.count_buffered(change_bytes)
 
+    def _expire(self) -> None:
+        if self.unsent_bytes:  # The status would wait behind replies that are no longer wanted.
+            self.connection.reset(self, Reason.CANCEL)
+        else:
+            self.finish(errors.DeadlineError("the call's deadline has passed"))
 
-class UnimplementedError(errors.NotFoundError):
-    """No such method."""
+    def _release(self) -> None:
+        self.is_finished, self._input = True, None
+        if self._counted_bytes:
+            self._count(-self._counted_bytes)
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._inflating:
+            self._inflating.cancel()
+        self.cancel()
