@@ -22,14 +22,17 @@ with atheris.instrument_imports(include=["runtime", "service", "tarfile", "zipfi
     from runtime.runtime import RuntimeSettings
     from runtime.triton import schema
     from service.access import Need
+    from service.grpc import inference
     from service.http import compression, cutouts, decoding, encoding
     from service.http.front import Front
     from service.protocol import json_text, reading
     from service.settings import Settings
+    from tests.e2e.grpc import offline
 
 import numpy as np
 
 from tests import models
+from tests.e2e.grpc.support import ask
 from tests.e2e.safety.test_containment import with_external_data
 from tests.e2e.safety.wire import message, tarred, zipped
 from tests.harness import request
@@ -83,6 +86,17 @@ def compressed(data):
     compression.inflate(data, "gzip" if data.startswith(b"\x1f") else "deflate", 1 << 16)
 
 
+def http2(data):
+    step = 1 + 8 * sum(data[-1:])
+    offline.play([data[start : start + step] for start in range(0, len(data), step)])
+
+
+def grpc_request(data):
+    rest, raw = inference.split_raw_inputs(data)
+    whole, split = (inference.parse(inference.messages.ModelInferRequest, each) for each in (data, rest))
+    assert list(whole.raw_input_contents) == [*split.raw_input_contents, *raw]
+
+
 @contextlib.contextmanager
 def as_file(data):
     with tempfile.TemporaryDirectory() as folder:
@@ -109,6 +123,8 @@ SEEDS = {
         b"[::1]:80\nhttp://[::1]:80",
     ],
     compressed: [gzip.compress(BODIES[0]), zlib.compress(BODIES[0])],
+    http2: [offline.conversation([b"one", b"", bytes(200)])[1]],
+    grpc_request: [ask("m", size=40, id="1").SerializeToString()],
     upload: [
         zipped(FILES),
         zipped(FILES, 0),

@@ -21,7 +21,9 @@ def needs(package):
 
 
 @needs("atheris")
-@pytest.mark.parametrize("target", ["body", "numbers", "head", "compressed", "upload", "config"])
+@pytest.mark.parametrize(
+    "target", ["body", "numbers", "head", "compressed", "http2", "grpc_request", "upload", "config"]
+)
 def test_a_parser_under_atheris(tmp_path, target):
     options = ["-seed=1", "-max_total_time=2", "-timeout=30", f"-artifact_prefix={tmp_path}/"]
     command = [sys.executable, "-m", "tests.fuzz.targets", target, tmp_path, *options]
