@@ -23,6 +23,8 @@ Answerer = Callable[[str, bytes], Awaitable[bytes]]
 _WATCH_SECONDS = 0.1
 # How many of one stream's requests run side by side.
 _MAX_UNANSWERED = 256
+_NOT_SERVING = health_pb2.HealthCheckResponse(status="NOT_SERVING").SerializeToString()
+_SERVICE_UNKNOWN = health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN").SerializeToString()
 _FINAL = messages.ModelInferResponse(
     parameters={"triton_final_response": {"bool_param": True}}
 ).SerializeToString()
@@ -112,13 +114,15 @@ class _Watch(_Unary):
             try:
                 status = await self.answer(HEALTH_CHECK, payload)
             except errors.NotFoundError:
-                status = health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN").SerializeToString()
+                status = _SERVICE_UNKNOWN
+            except errors.UnavailableError:
+                status = _NOT_SERVING
             if status != told:
                 self.send(told := status)
             await asyncio.sleep(_WATCH_SECONDS)
 
     def wind_up(self) -> None:
-        self.send(health_pb2.HealthCheckResponse(status="NOT_SERVING").SerializeToString())
+        self.send(_NOT_SERVING)
         self.finish()
 
 

@@ -66,7 +66,7 @@ class Methods:
         return health_pb2.HealthCheckResponse(status="SERVING" if self._is_ready() else "NOT_SERVING")
 
     async def _live(self, message: Any) -> Any:
-        return messages.ServerLiveResponse(live=True)
+        return messages.ServerLiveResponse(live=self._runtime.health.dead_reason() is None)
 
     async def _ready(self, message: Any) -> Any:
         return messages.ServerReadyResponse(ready=self._is_ready())
