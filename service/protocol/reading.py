@@ -3,27 +3,16 @@
 import contextvars
 import decimal
 import math
-import threading
-from typing import Any
 
 import msgspec
 import numpy as np
-import simdjson
 
 from runtime.errors import InvalidError
 from runtime.tensors import DTYPES, FLOATS, Array, Shape, Tensor, checked_count, pack_strings
 from service.protocol.json_text import PIECE_BYTES, STAND_INS, in_pieces, split_at_strings
 from service.protocol.nesting import NOT_STRUCTURE, check_nesting, miscount
+from service.protocol.numbers import WIDE, parse_numbers
 
-# simdjson's code for the widest type of each kind, and numpy's.
-_WIDE = {
-    datatype: ("d", DTYPES["FP64"])
-    if datatype in FLOATS
-    else ("u", DTYPES["UINT64"])
-    if datatype == "UINT64"
-    else ("i", DTYPES["INT64"])
-    for datatype in DTYPES
-}
 _RANGES = {"BOOL": (0, 1)} | {
     datatype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     for datatype, dtype in DTYPES.items()
@@ -34,14 +23,6 @@ _decode_strings = msgspec.json.Decoder(list[str]).decode
 # Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
 _raising = contextvars.Context()
 _raising.run(np.seterr, over="raise")
-
-
-class _Parsers(threading.local):
-    def __init__(self) -> None:
-        self.parse: Any = simdjson.Parser().parse
-
-
-_parsers = _Parsers()
 
 
 def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
@@ -70,7 +51,7 @@ def read_unchecked(
         stop = text.find(b",", start + PIECE_BYTES, end)
         stop = end if stop < 0 else stop
         parts.append(
-            _narrowed(name, datatype, _parsed(datatype, b"".join((b"[", view[start:stop], b"]")))).data
+            _narrowed(name, datatype, parse_numbers(datatype, b"".join((b"[", view[start:stop], b"]")))).data
         )
         missing_bytes -= parts[-1].nbytes or missing_bytes + 1  # An empty piece is a stray comma.
         start = stop + 1
@@ -99,21 +80,12 @@ def _read_numbers(name: str, datatype: str, text: bytes) -> Array:
     if datatype == "BOOL":
         text = text.replace(b"true", b"1").replace(b"false", b"0")
     try:
-        values = _parsed(datatype, text)
+        values = parse_numbers(datatype, text)
     except ValueError:
         if datatype not in FLOATS and b".0," in text:  # Whole numbers from a float array.
             return _read_numbers(name, datatype, text.replace(b".0,", b" ,").replace(b".0]", b"]"))
         values = _read_exactly(name, datatype, text)
     return _narrowed(name, datatype, values)
-
-
-def _parsed(datatype: str, text: bytes) -> Array:
-    """The numbers in the widest type of their kind."""
-    code, wide = _WIDE[datatype]
-    try:
-        return np.frombuffer(_parsers.parse(text).as_buffer(of_type=code), wide)
-    except (TypeError, RuntimeError) as error:
-        raise ValueError(str(error)) from None
 
 
 def _narrowed(name: str, datatype: str, values: Array) -> Array:
@@ -136,10 +108,10 @@ def _narrowed(name: str, datatype: str, values: Array) -> Array:
 
 
 def _read_exactly(name: str, datatype: str, text: bytes) -> Array:
-    """For what simdjson refuses: 1.0 as an integer, non-finite numbers, and mistakes, which are named."""
+    """For what `parse_numbers` refuses: 1.0 as an integer, non-finite numbers, and mistakes."""
     for word, stand_in in STAND_INS.items():
         text = text.replace(stand_in, word)
-    tokens, wide = text[1:-1].split(b","), _WIDE[datatype][1]
+    tokens, wide = text[1:-1].split(b","), WIDE[datatype]
     if datatype not in FLOATS:
         return np.array([_integer(name, datatype, token) for token in tokens], wide)
     try:
