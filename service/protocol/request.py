@@ -53,9 +53,10 @@ class _OutputParameters(msgspec.Struct):
 def parse_version(name: str, text: str | None) -> int | None:
     if not text:
         return None
-    if not _VERSION.fullmatch(text) or not 0 < int(text) <= MAX_VERSION:
+    if not _VERSION.fullmatch(text) or int(text) > MAX_VERSION:
         raise NotFoundError(
-            f"Request for unknown model: '{name[:256]}' has no version '{text[:32]}'; versions count from 1"
+            f"Request for unknown model: '{name[:256]}' has no version '{text[:32]}'; "
+            "a version is a whole number"
         )
     return int(text)
 
