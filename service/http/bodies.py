@@ -58,6 +58,15 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
+async def compressed_response(request: Request, text: bytes, media_type: str) -> Response:
+    """Compresses for any client that accepts it. Only for text that shrinks manyfold, as metrics do."""
+    headers = {"vary": "accept-encoding"}
+    if coding := compression.accepted_coding(request.headers.get("accept-encoding", "")):
+        headers["content-encoding"] = coding
+        text = b"".join(await asyncio.to_thread(compression.deflate, [text], coding))
+    return Response(text, headers=headers, media_type=media_type)
+
+
 def front_of(request: Request) -> Front:
     front: Front = request.app.state.front
     return front

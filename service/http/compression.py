@@ -23,8 +23,11 @@ def reply_coding(header: str) -> str | None:
 
     Compressing tensors takes longer than sending them over most networks.
     """
-    if "," in header and "q=" not in header:
-        return None
+    return None if "," in header and "q=" not in header else accepted_coding(header)
+
+
+def accepted_coding(header: str) -> str | None:
+    """The best coding that an Accept-Encoding header allows."""
     weights = {}
     for offer in header.lower().replace(" ", "").split(","):
         coding, _, weight = offer.partition(";q=")

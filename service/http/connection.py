@@ -1,6 +1,7 @@
 """One client connection. Ordinary inference requests are answered here, and all others through ASGI."""
 
 import asyncio
+import functools
 import math
 import time
 from typing import Any, cast
@@ -21,7 +22,10 @@ _HELD_BYTES = 64 << 10
 _FEED_BYTES = 8 << 10
 # At the limit of connections, one that has done nothing for this long gives way to a new one.
 _EVICTABLE_SECONDS = 3
-_USUAL_REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+_HEAD = b"%b%bdate: %b\r\ncontent-length: %d\r\n\r\n"
+_USUAL_REPLY = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ndate: %b\r\ncontent-length: %d\r\n\r\n%b"
+)
 
 
 class _Flow(FlowControl):
@@ -201,7 +205,7 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
-        super()._start_asgi_task(cycle, app)
+        super()._start_asgi_task(cycle, functools.partial(self._front.date.stamp, app))
 
     def _delegate(self, data: bytes) -> None:
         start = 0
@@ -324,9 +328,10 @@ class Connection(HttpToolsProtocol):
         body = reply.body
         if self.transport.is_closing():
             return
+        date = self._front.date.value or self._front.date.renew()
         if reply.headers is JSON and reply.status == 200 and len(body) == 1:
-            self.transport.write(_USUAL_REPLY % (len(body[0]), body[0]))
+            self.transport.write(_USUAL_REPLY % (date, len(body[0]), body[0]))
             return
         fields = b"".join([b"%b: %b\r\n" % field for field in reply.headers])
-        head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[reply.status], fields, sum(map(len, body)))
+        head = _HEAD % (STATUS_LINE[reply.status], fields, date, sum(map(len, body)))
         self.transport.writelines([head, *body])

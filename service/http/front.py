@@ -12,6 +12,7 @@ from runtime.errors import OpserveError, UnavailableError
 from runtime.models.model import REFORMAT
 from service.access import Access, Need
 from service.dataplane import Dataplane
+from service.http.date import Date
 from service.http.exchange import Exchange, Head, ReformatExchange, Reply
 from service.protocol.request import parse_version
 from service.settings import Settings
@@ -58,6 +59,7 @@ class Front:
         self.settings = settings
         self.dataplane = dataplane
         self.access = Access(settings)
+        self.date = Date()
         self.is_draining = False
         # The bytes of bodies that came through ASGI and are not yet answered.
         self.buffered_bytes = 0

@@ -54,6 +54,7 @@ class Wire(contextlib.AbstractContextManager):
     def reply(self):
         status = int(self.file.readline().split()[1])
         headers = {name.lower(): value for name, value in http.client.parse_headers(self.file).items()}
+        assert headers.pop("date", None) or status == 100  # Without it, equal replies compare as equal.
         return Reply(status, headers, self.file.read(int(headers.get("content-length", 0))))
 
     def ask(self, data):
