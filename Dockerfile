@@ -42,7 +42,9 @@ ENTRYPOINT ["opserve"]
 CMD ["serve"]
 
 FROM serving AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver at /usr/local/nvidia, and does not tell the loader.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=build-cuda /opt/opserve /opt/opserve
 
 FROM serving AS cpu

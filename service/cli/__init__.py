@@ -1,5 +1,7 @@
 """The `opserve` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
 
+import os
+import re
 import sys
 from typing import Annotated
 
@@ -42,7 +44,15 @@ def _group(
 ) -> None: ...
 
 
+def _drop_service_links() -> None:
+    """For a Service named opserve or opserve-grpc, Kubernetes sets our port variables to tcp://HOST:PORT."""
+    for name, value in list(os.environ.items()):
+        if name.startswith("OPSERVE_") and re.match("(tcp|udp|sctp)://", value) and name.endswith("_PORT"):
+            del os.environ[name]
+
+
 def main() -> None:
+    _drop_service_links()
     try:
         app(prog_name="opserve")
     except (OpserveError, OSError) as error:

@@ -54,7 +54,7 @@ def serve(
         ),
     ] = None,
     devices: Annotated[
-        str, option("--devices", "auto, or a list such as cpu:0,cpu:1 or cuda:0,cuda:1.")
+        str, option("--devices", "auto, gpu (all of them), or a list such as cpu:0,cpu:1 or cuda:0.")
     ] = "auto",
     http_workers: Annotated[
         int, option("--http-workers", "HTTP processes; each device still has one queue.", min=1, max=256)
@@ -122,7 +122,7 @@ def serve(
         store=store or str(platformdirs.user_data_path("opserve") / f"store-{port}"),
         paths=tuple(paths or ()),
         demo=demo,
-        devices=tuple(devices.split(",")),
+        devices=_devices(devices),
         reduced_precision=reduced_precision,
         run_timeout_seconds=run_timeout,
         profile_interval_seconds=0 if no_profiling else profile_interval,
@@ -152,6 +152,17 @@ def serve(
         **_given(max_request_bytes=max_request_bytes),
     )
     uvloop.run(server.serve(settings))
+
+
+def _devices(text: str) -> tuple[str, ...]:
+    """`gpu` becomes the accelerators' names. So unlike `auto`, it stops the start if one of them fails."""
+    if text.strip().lower() != "gpu":
+        return tuple(text.split(","))
+    from runtime.devices import discovery
+
+    if not (names := discovery.present()):
+        raise InvalidError("--devices is gpu, but no GPU is visible; check the driver with nvidia-smi")
+    return tuple(names)
 
 
 def _given(**values: Any) -> dict[str, Any]:
