@@ -1,6 +1,7 @@
 """Takes a request to its answer: straight to the pool, or through layouts, state and pipeline steps."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
@@ -71,19 +72,26 @@ class Executor:
             if binding.arrangement is not None:
                 inputs = binding.arrange(inputs)
             return self.pool.submit(model, inputs, binding.outputs, binding.rows, options, done), binding.rows
-        return self._hold(
-            model.key, self._answer(binder, is_pinned, inputs, outputs, options), done
-        ), model.rows_in(inputs)
+        rows, size_bytes = model.rows_in(inputs), sum(len(each.data) for each in inputs)
+        if not self.pool.held.has_room(model.key, rows, size_bytes):
+            raise errors.UnavailableError(f"the queue is full ({self.pool.held})")
+        options = msgspec.structs.replace(options, owner=model.key)
+        work = self._answer(binder, is_pinned, inputs, outputs, options)
+        return self._hold(model.key, rows, size_bytes, work, done), rows
 
-    def _hold(self, key: int, work: Coroutine[Any, Any, Answer], done: Done) -> asyncio.Task[Answer]:
-        """Runs `work` as a task, during which the model is not retired."""
+    def _hold(
+        self, key: int, rows: int, size_bytes: int, work: Coroutine[Any, Any, Answer], done: Done
+    ) -> asyncio.Task[Answer]:
+        """Runs `work` as a task. Until it ends, the request counts as held and its model is not retired."""
 
         def deliver(task: asyncio.Task[Answer]) -> None:
             self._holders[key] -= 1
+            self.pool.held.add(key, -rows, -size_bytes)
             if not task.cancelled():
                 done(errors.as_failure(error) if (error := task.exception()) else task.result())
 
         self._holders[key] += 1
+        self.pool.held.add(key, rows, size_bytes)
         task = asyncio.create_task(work)
         task.add_done_callback(deliver)
         return task
@@ -114,10 +122,16 @@ class Executor:
             return await self._forward(
                 model.name, model.version if is_pinned else None, inputs, outputs, options
             )
-        async with self.sequences.turn(options.sequence_id) as changes:
+        names, arrived = self.sequences.names_used_by(model, options.sequence_id), time.monotonic()
+        async with self.sequences.turn(names, options.sequence_id, options.timeout_seconds) as changes:
+            waited = time.monotonic() - arrived
+            if options.timeout_seconds:
+                left = max(options.timeout_seconds - waited, 1e-6)  # 0 would mean no limit.
+                options = msgspec.structs.replace(options, timeout_seconds=left)
             binder = self.sequences.binder_for(binder, is_pinned, options)
             answer = await self._with_layouts(binder, inputs, outputs, options, changes)
         answer.version = binder.model.version
+        answer.queue_seconds += waited
         return answer
 
     async def _with_layouts(
@@ -220,7 +234,8 @@ async def _wait(submit: Callable[[Done], Cancellable]) -> Answer:
         raise
     if isinstance(result, Answer):
         return result
-    raise result
+    # A copy: the error itself would form a cycle with this frame, and keep the request's tensors in memory.
+    raise errors.unpack(errors.pack(result))
 
 
 def _conversion(spec: TensorSpec, given: Mapping[str, Any], is_input: bool) -> Conversion:

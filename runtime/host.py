@@ -1,12 +1,13 @@
 """The cores and memory that this process may really use: affinity and cgroup limits apply."""
 
-import contextlib
 import ctypes
 import gc
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from runtime.errors import is_shortage
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -63,11 +64,20 @@ def release_freed_memory() -> None:
 
 def _limits(root: Path, controller: str, file: str) -> Iterator[list[str]]:
     """The words of `file` in this process's cgroup and each one above it. No controller means version 2."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                for group in (own, *own.parents):
-                    with contextlib.suppress(OSError):
-                        yield (root / controller / group / file).read_text().split()
+    for line in _text_of(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                if words := _text_of(root / controller / group / file).split():
+                    yield words
+
+
+def _text_of(path: Path) -> str:
+    """Empty if there is no such file. A lack of descriptors is raised, or it would pass for no limit."""
+    try:
+        return path.read_text()
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        return ""

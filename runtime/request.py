@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from runtime.errors import OpserveError
+from runtime.errors import DeadlineError, OpserveError
 from runtime.tensors import Tensor
 
 SequenceId = int | str
@@ -23,9 +23,16 @@ class Options(msgspec.Struct, frozen=True):
     # By tensor name: the parameters of those that name a `layout`.
     input_layouts: dict[str, dict[str, Any]] = {}
     output_layouts: dict[str, dict[str, Any]] = {}
+    # For a pipeline's step or a layout conversion: the key of the model that the caller addressed.
+    # The work counts against that model's part of the queue.
+    owner: int | None = None
 
 
 DEFAULT_OPTIONS = Options()
+
+
+def timed_out() -> DeadlineError:
+    return DeadlineError("the request's timeout passed while it waited in the queue")
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -33,7 +40,7 @@ class Answer(msgspec.Struct, gc=False):
     queue_seconds: float = 0.0
     run_seconds: float = 0.0
     # Set where another version than the one addressed has answered: a sequence stays on its own.
-    version: int = 0
+    version: int | None = None
 
 
 # Called once, on the event loop, unless the work is cancelled first.

@@ -13,7 +13,7 @@ from runtime.models.model import Model
 from runtime.request import Answer, Cancellable
 from runtime.tensors import Tensor
 from service.metrics.ledger import Ledger
-from service.protocol.classification import classify
+from service.protocol.classification import classify, outputs_to_compute
 from service.protocol.request import InferRequest
 from service.reporting import Reporter, Timeline
 from service.status import CLIENT_GONE, status_of
@@ -82,7 +82,7 @@ class Call(Generic[R]):
             binder,
             self.target[1] is not None,
             request.inputs,
-            request.outputs,
+            outputs_to_compute(binder, request) if request.classes else request.outputs,
             request.options,
             self.answered,
         )
@@ -155,13 +155,16 @@ class Call(Generic[R]):
         assert request is not None and binder is not None
         model = binder.model
         if request.classes:
-            outputs = classify(binder, outputs, request.classes)
-        return self.encode(request, model.name, answer.version or model.version, outputs)
+            outputs = classify(binder, outputs, request.classes, request.outputs)
+        version = model.version if answer.version is None else answer.version
+        return self.encode(request, model.name, version, outputs)
 
     def _succeed(self, reply: R, answer: Answer, answered: float) -> None:
         assert self._binder is not None and self._request is not None
         dataplane, model, began, ended = self.dataplane, self._binder.model, self._began, monotonic()
-        if answer.version and (pinned := dataplane.executor.catalog.get((model.name, answer.version))):
+        if answer.version is not None and (
+            pinned := dataplane.executor.catalog.get((model.name, answer.version))
+        ):
             model = pinned.model
         queue, run = answer.queue_seconds, answer.run_seconds
         dataplane.ledger.succeeded(

@@ -169,6 +169,13 @@ class Scheduler(Generic[J]):
             if batch.rows == 1:
                 lane.one_row_seconds = min(lane.one_row_seconds or seconds, seconds)
 
+    def prune(self, model: ModelQueue[J]) -> None:
+        """Takes dropped work off the front of the lanes, so that a model that nobody waits for is idle."""
+        for lane in list(model.active):
+            _skip_dropped(lane)
+            if not lane.waiting:
+                self._deactivate(lane)
+
     def clear(self, model: ModelQueue[J]) -> list[Work[J]]:
         """Takes out everything that a model has waiting."""
         removed: list[Work[J]] = []
@@ -213,12 +220,17 @@ def _most_deserving(ready: list[Lane[J]], now: float) -> Lane[J]:
     )
 
 
+def _skip_dropped(lane: Lane[J]) -> None:
+    while lane.waiting and lane.waiting[0].dropped:
+        lane.waiting.popleft()
+
+
 def _take(lane: Lane[J]) -> Batch[J] | None:
     waiting, policy = lane.waiting, lane.model.policy
-    while waiting and waiting[0].dropped:
-        waiting.popleft()
-    if not waiting:
-        return None
+    if waiting[0].dropped:
+        _skip_dropped(lane)
+        if not waiting:
+            return None
     head = waiting[0]
     if head.rows == 1 and len(waiting) == 1:
         return Batch(lane, [waiting.pop()], 1, head.length)

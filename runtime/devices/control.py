@@ -78,7 +78,10 @@ class Control:
         def notify(*call: Any) -> None:
             loop.call_soon_threadsafe(self._supervisor.notify, *call)
 
-        self._worker = Worker(settings, self._listener, notify)
+        def ask(*call: Any) -> Future[object]:
+            return asyncio.run_coroutine_threadsafe(self._supervisor.ask(*call), loop)
+
+        self._worker = Worker(settings, self._listener, notify, ask)
         for hosting in hostings:
             self._worker.host(hosting, make_room=False)
         self._started.put(self._worker)
@@ -92,9 +95,14 @@ class Control:
     async def drop(self, key: int) -> None:
         await self._on_loop(lambda: self._worker.drop(key))
 
+    async def lend(self, keys: list[int]) -> None:
+        """Returns once the budget has room for the spare worker to hold these models."""
+        await asyncio.wrap_future(await self._on_loop(lambda: self._worker.residency.lend(keys)))
+
     def status(self) -> Status:
         """Also the heartbeat, and the clock for housekeeping."""
         worker = self._worker
+        is_loop_late = self._tidying and not worker.runner.is_running
         if not self._tidying:
             self._tidying = True
             worker.runner.post(self._tidy)
@@ -103,11 +111,14 @@ class Control:
             [key for key, hosted in list(worker.residency.models.items()) if hosted.engine],
             time.monotonic() - worker.active_at,
             *gauges.read(self._device),
+            is_loop_late=is_loop_late,
         )
 
     async def _watch(self) -> None:
-        self._worker.runner.watch()
-        for hosted in self._worker.running_models():
+        running = self._worker.running_models()
+        engines = filter(None, (each.engine for each in running))
+        self._worker.runner.watch(max((each.extra_seconds for each in engines), default=0.0))
+        for hosted in running:
             if (engine := hosted.engine) and engine.abandon_runaway_window():
                 hosted.sampled_at = time.monotonic()
 
@@ -118,9 +129,10 @@ class Control:
         if self._shrunk_at < worker.active_at < time.monotonic() - _SHRINK_AFTER_IDLE_SECONDS:
             # An arena keeps its peak until a run asks it to shrink. It is shared, so any model's run will do.
             self._shrunk_at = time.monotonic()
+            worker.residency.shrink_arenas()
             options = session.run_options()
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-            worker.runner.run(lambda _: self._run_probe(options), {}, lambda _: None)
+            worker.runner.perform(lambda: self._run_probe(options))
 
     def _run_probe(self, options: Any) -> None:
         self._probe.run({"x": np.zeros((3, 4, 5), np.float32)}, None, options)

@@ -21,9 +21,11 @@ class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     priority: int = 0
     alone: bool = False
     conversion: Conversion | None = None
-    # The worker's own notes, never sent: the connection that the job came on, and its pieces so far.
+    # The worker's own notes, never sent: the connection that the job came on, its pieces so far,
+    # and whether a run of it has found the device's memory full.
     origin: Any = None
     progress: Any = None
+    found_device_full: bool = False
 
 
 class Submission(msgspec.Struct, array_like=True, gc=False):
@@ -56,6 +58,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     seconds: float = 0.0
     row_limit: int = 0
     counted: bool = False
+    # How many more of the connection's cancellations the worker has acted on, in the order of their sending.
+    forgotten: int = 0
 
 
 class WorkerSettings(msgspec.Struct, frozen=True):
@@ -66,6 +70,10 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     memory_budget_bytes: int
     # 0 turns sampling off.
     profile_interval_seconds: float
+    # A device's two workers share its budget: the spare borrows room for each model that it opens.
+    is_spare: bool = False
+    # For the main worker: the keys of the models that the spare has open.
+    lent: tuple[int, ...] = ()
 
 
 class Hosting(msgspec.Struct):
@@ -89,3 +97,5 @@ class Status(msgspec.Struct):
     memory_bytes: int | None = None
     memory_total_bytes: int | None = None
     utilization: float | None = None
+    # The worker's loop has not come round since the last heartbeat, although no run holds it up.
+    is_loop_late: bool = False

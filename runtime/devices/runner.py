@@ -36,11 +36,17 @@ class Runner:
     def __init__(self, settings: WorkerSettings) -> None:
         self._timeout_seconds = settings.run_timeout_seconds
         self._thread = ThreadPoolExecutor(1, "device") if settings.device.is_accelerator else None
+        if self._thread:
+            self._thread.submit(int)  # Starts the thread now; later the system may have none left.
         self._options = run_options()
         self._is_terminated = False
         self._current: tuple[float, Any, dict[Arena, list[int]]] | None = None
         self._posted: deque[Callable[[], object]] = deque()
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
+
+    @property
+    def is_running(self) -> bool:
+        return self._current is not None
 
     def post(self, callback: Callable[[], object]) -> None:
         """From any thread: has the worker's loop call `callback`."""
@@ -64,16 +70,21 @@ class Runner:
         else:
             self._thread.submit(lambda: self.post(functools.partial(then, self._guarded(work, jobs))))
 
-    def watch(self) -> None:
-        """Called a few times a second from another thread."""
+    def perform(self, chore: Callable[[], object]) -> None:
+        """Calls `chore` where runs happen, after those that have been started."""
+        self.run(lambda _: chore(), {}, lambda _: None)
+
+    def watch(self, extra_seconds: float = 0.0) -> None:
+        """Called a few times a second from another thread. `extra_seconds` extends this run's timeout."""
         if current := self._current:
             started, options, jobs = current
-            overdue = time.monotonic() - started - self._timeout_seconds
+            overdue = time.monotonic() - started - self._timeout_seconds - extra_seconds
             if overdue > 0:
                 self._is_terminated = options.terminate = True
             if overdue > _GRACE_SECONDS:
-                for arena in jobs:
-                    arena.post_overdue()
+                # Each HTTP process sees only its own jobs, and must not blame one that had company.
+                if sum(map(len, jobs.values())) == 1:
+                    next(iter(jobs)).post_overdue()
                 os._exit(1)
 
     def _guarded(self, work: Callable[[Any], T], jobs: dict[Arena, list[int]]) -> Outcome[T]:

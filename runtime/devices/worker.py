@@ -1,12 +1,14 @@
 """The loop of a device's worker process: take jobs in, form a batch when the device is free, answer."""
 
+import contextlib
 import functools
+import logging
 import os
 import select
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,32 +21,38 @@ from runtime.devices.connection import Connection
 from runtime.devices.hosted import Hosted
 from runtime.devices.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
 from runtime.devices.reformat import HostedReformat
-from runtime.devices.residency import Residency
+from runtime.devices.residency import Ask, Residency
 from runtime.devices.runner import Outcome, Runner
-from runtime.devices.session import DeviceFaultError
+from runtime.devices.session import DeviceFaultError, DeviceFullError
+from runtime.devices.threads import LONG_RUN_SECONDS
+from runtime.devices.windows import Windows
 from runtime.ipc.arena import Arena
 from runtime.ipc.pace import Pace
 from runtime.ipc.process import is_same_user
 from runtime.models.model import REFORMAT
-from runtime.profiling.trace import parse_trace
 from runtime.tensors import Tensor
+
+log = logging.getLogger(__name__)
 
 # Calls a method of the supervisor; safe from any thread.
 Notify = Callable[..., None]
 
 
 _EVENTS = 32
+_WRITABLE = select.EPOLLOUT
 
 
 class Worker:
     """Holds nothing that a crash could lose: the other side keeps each job until it is answered."""
 
-    def __init__(self, settings: WorkerSettings, listener: socket.socket, notify: Notify) -> None:
+    def __init__(self, settings: WorkerSettings, listener: socket.socket, notify: Notify, ask: Ask) -> None:
         self.runner = Runner(settings)
-        self.residency = Residency(settings, self.runner, self._fail_waiting)
+        self.residency = Residency(settings, self.runner, self._fail_waiting, ask)
+        self._windows = Windows(settings, self.residency, self.runner, functools.partial(notify, "profiled"))
         self.active_at = time.monotonic()
         self._notify = notify
         self._listener = listener
+        self._is_accepting = True
         self._profiling = bool(settings.profile_interval_seconds)
         self._scheduler: Scheduler[Job] = Scheduler()
         self._connections: dict[int, Connection] = {}
@@ -59,8 +67,10 @@ class Worker:
     def serve(self) -> None:
         timeout: float | None = None
         while True:
-            for descriptor, _ in self._wait(timeout):
+            for descriptor, events in self._wait(timeout):
                 if connection := self._connections.get(descriptor):
+                    if events & _WRITABLE:
+                        connection.flush()
                     self._receive(connection)
                 elif descriptor == self.runner.wakeup:
                     self.runner.call_posted()
@@ -72,8 +82,10 @@ class Worker:
                 if batch := self._scheduler.next_batch(now):
                     self._start(batch)
                     timeout = 0 if self._scheduler else None
-                elif (due := self._scheduler.wake_at()) is not None:
-                    timeout = max(0.0, due - now)
+                else:
+                    self.residency.advance()  # A model may have had only dropped work, and be idle now.
+                    if (due := self._scheduler.wake_at()) is not None:
+                        timeout = max(0.0, due - now)
 
     def host(self, hosting: Hosting, make_room: bool) -> Future[Opened] | None:
         """Adds a model or updates its settings. Returns the load that this began, if any."""
@@ -96,14 +108,15 @@ class Worker:
     def tidy(self) -> None:
         """Called about once a second."""
         now = time.monotonic()
-        for hosted in list(self.residency.models.values()):
-            self._harvest_if_complete(hosted, now)
+        if not self._is_accepting:
+            self._is_accepting = True
+            self._poller.modify(self._listener, select.EPOLLIN)
         if self._reformat.traces:
             traces, self._reformat.traces = self._reformat.traces, []
             if self._profiling:
                 self._notify("profiled", REFORMAT.key, traces)
-        self.residency.refresh_profiles(now)
-        self.residency.release_memory()
+        self.residency.tidy(now)
+        self._windows.tidy(now)
         for connection in self._connections.values():
             connection.replies.trim()
 
@@ -116,14 +129,17 @@ class Worker:
         return self._poller.poll(timeout, _EVENTS)
 
     def _accept(self) -> None:
-        accepted, _ = self._listener.accept()
         try:
-            if not is_same_user(accepted):
-                raise ConnectionError
-            self._connections[accepted.fileno()] = Connection(accepted)
-            self._poller.register(accepted, select.EPOLLIN)
-        except ConnectionError:
-            accepted.close()
+            with contextlib.ExitStack() as on_failure:
+                accepted = on_failure.enter_context(self._listener.accept()[0])
+                if is_same_user(accepted):
+                    self._connections[accepted.fileno()] = Connection(accepted, self._poller)
+                    on_failure.pop_all()
+        except OSError as error:
+            # With no descriptors left, trying again at once would only spin. `tidy` resumes.
+            log.warning("a connection could not be accepted: %s", error)
+            self._is_accepting = False
+            self._poller.modify(self._listener, 0)
 
     def _receive(self, connection: Connection) -> None:
         now = self.active_at = time.monotonic()
@@ -143,16 +159,27 @@ class Worker:
                     waiting[job.id] = work
                     add(lane, work)
                     if hosted.engine is None and not hosted.is_ready:
-                        self.residency.want(hosted)
-                for job_id in submission.cancelled:
-                    if cancelled := waiting.pop(job_id, None):
-                        cancelled.dropped = True
+                        self.residency.need(hosted)
+                if cancelled := submission.cancelled:
+                    self._cancel([waiting.pop(each) for each in cancelled if each in waiting])
+                    connection.send(Report([], forgotten=len(cancelled)))
         except ConnectionError:
-            for work in waiting.values():
-                work.dropped = True
-            waiting.clear()
+            self._cancel(waiting.values())
             del self._connections[connection.socket.fileno()]
-            connection.socket.close()
+            connection.close()
+
+    def _cancel(self, works: Iterable[Work[Job]]) -> None:
+        """Lets go of the tensors at once, although the scheduler only drops work at a lane's front."""
+        running = {work for batch in self._running for work in batch.pieces}
+        keys = set()
+        for work in works:
+            work.dropped = True
+            keys.add(work.job.key)
+            if not (work.is_cut or work in running):
+                work.job.inputs = []
+        for hosted in filter(None, map(self.residency.models.get, keys)):
+            self._scheduler.prune(hosted.queue)
+        self.residency.advance()
 
     def _should_stage(self) -> bool:
         """A second batch is staged behind the running one, once enough waits that it would not be a runt."""
@@ -172,7 +199,7 @@ class Worker:
         except DeviceFaultError:
             raise
         except Exception as error:
-            finish(Outcome(errors.as_failure(error), time.monotonic(), 0.0))
+            finish(Outcome(errors.as_failure(error).with_traceback(None), time.monotonic(), 0.0))
             return
         jobs: defaultdict[Arena, list[int]] = defaultdict(list)
         for work in batch.pieces:
@@ -189,7 +216,9 @@ class Worker:
         if hosted.sampler and isinstance(outcome.value, list):
             self._try_confirming(hosted, batch.pieces[0].job)
         if hosted.engine and hosted.engine.window:
-            self._harvest_if_complete(hosted, now)
+            self._windows.harvest_if_complete(hosted, now)
+        if outcome.seconds > LONG_RUN_SECONDS:
+            self.residency.threads.note_long_run(hosted, outcome.seconds, now)
         self.residency.advance()
 
     def _answer(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
@@ -229,13 +258,26 @@ class Worker:
         key = hosted.hosting.model.key
         if isinstance(error, UnsplittableError):
             self._notify("judged", key, RowPlan(False, str(error)))
-        if len(batch.pieces) == 1 or key not in self.residency.models:
+        is_hosted = key in self.residency.models
+        if isinstance(error, DeviceFullError) and is_hosted and self._free_device(batch.pieces[0].job):
+            self._scheduler.retry(batch, batch.pieces[0].company)
+        elif len(batch.pieces) == 1 or not is_hosted:
             for work in batch.pieces:
                 self._fail(work, error)
         else:
             # Halving would cost a run timeout at each level.
             slow = isinstance(error, errors.DeadlineError)
             self._scheduler.retry(batch, 1 if slow else (len(batch.pieces) + 1) // 2)
+        if is_hosted and not hosted.is_ready:  # It gave way to another model during the run.
+            self.residency.need(hosted)
+
+    def _free_device(self, job: Job) -> bool:
+        """Frees memory for a run that found none. Returns whether the run is worth another try."""
+        is_first, job.found_device_full = not job.found_device_full, True
+        has_evicted = self.residency.evict_one_idle()
+        if is_first:
+            self.residency.shrink_arenas()
+        return is_first or has_evicted
 
     def _fail(self, work: Work[Job], error: errors.OpserveError) -> None:
         job = work.job
@@ -261,18 +303,3 @@ class Worker:
                 self._notify("judged", job.key, outcome.value)
 
         self.runner.run(trial, {}, conclude)
-
-    def _harvest_if_complete(self, hosted: Hosted, now: float) -> None:
-        engine = hosted.engine
-        if not (engine and engine.window and engine.window.is_complete(now)):
-            return
-
-        def harvest(_: Any) -> None:
-            if engine.window and (runs := parse_trace(*engine.harvest())):
-                self._notify("profiled", hosted.hosting.model.key, runs)
-
-        def account(outcome: Outcome[None]) -> None:
-            hosted.sampled_at = now
-            self.residency.budget.spend(outcome.seconds, now)
-
-        self.runner.run(harvest, {}, account)

@@ -2,6 +2,7 @@
 
 import asyncio
 import graphlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
@@ -36,7 +37,9 @@ def check(
                 raise InvalidError(
                     f"tensor '{tensor}' is written by step {written[tensor][0] + 1} and step {index + 1}"
                 )
-            written[tensor] = index, _as_given(binder, own)
+            spec = _as_given(binder, own)
+            indices = spec.indices and step.outputs.get(spec.indices, "")
+            written[tensor] = index, msgspec.structs.replace(spec, indices=indices)
 
     order(pipeline)
     inputs: dict[str, TensorSpec] = {}
@@ -79,39 +82,50 @@ def order(pipeline: Pipeline) -> list[int]:
 
 
 async def run(pipeline: Pipeline, inputs: list[Tensor], outputs: Sequence[str], run_step: RunStep) -> Answer:
+    outputs = outputs or pipeline.outputs
     tensors = {each.name: each for each in inputs}
     unwritten = {tensor for step in pipeline.steps for tensor in step.outputs.values()}
+    readers = Counter([*outputs, *(tensor for step in pipeline.steps for tensor in step.inputs.values())])
     waiting = dict(enumerate(pipeline.steps))
-    running: set[asyncio.Task[None]] = set()
+    running: set[asyncio.Task[errors.PackedError | None]] = set()
     total = Answer([])
 
-    async def perform(index: int, step: Step) -> None:
-        feeds = [_alias(tensors[tensor], own) for own, tensor in step.inputs.items() if tensor in tensors]
+    def take(tensor: str) -> Tensor:
+        """A tensor is let go with its last reader, since only the queues' contents are bounded."""
+        readers[tensor] -= 1
+        return tensors[tensor] if readers[tensor] else tensors.pop(tensor)
+
+    async def perform(index: int, step: Step) -> errors.PackedError | None:
+        """Returns its failure: an exception kept by a task would form a cycle that holds the tensors."""
+        feeds = [_alias(take(tensor), own) for own, tensor in step.inputs.items() if tensor in tensors]
         try:
             answer = await run_step(step, feeds, tuple(step.outputs))
-        except errors.OpserveError as error:
-            raise errors.unpack((errors.pack(error)[0], f"{_title(index, step)}: {error}")) from None
+        except Exception as error:
+            kind, message = errors.pack(errors.as_failure(error))
+            return kind, f"{_title(index, step)}: {message}"
         for each in answer.outputs:
-            if each.name in step.outputs:
-                tensors[step.outputs[each.name]] = _alias(each, step.outputs[each.name])
+            if (tensor := step.outputs.get(each.name)) is not None and readers[tensor]:
+                tensors[tensor] = _alias(each, tensor)
         unwritten.difference_update(step.outputs.values())
         total.queue_seconds += answer.queue_seconds
         total.run_seconds += answer.run_seconds
+        return None
 
     try:
         while waiting or running:
             ready = [index for index, step in waiting.items() if unwritten.isdisjoint(step.inputs.values())]
             if len(ready) == 1 and not running:
-                await perform(ready[0], waiting.pop(ready[0]))  # A chain needs no tasks.
-                continue
-            running.update(asyncio.create_task(perform(index, waiting.pop(index))) for index in ready)
-            finished, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            if failures := [error for task in finished if (error := task.exception())]:
-                raise failures[0]
+                failure = await perform(ready[0], waiting.pop(ready[0]))  # A chain needs no tasks.
+            else:
+                running.update(asyncio.create_task(perform(index, waiting.pop(index))) for index in ready)
+                finished, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                failure = next(filter(None, (task.result() for task in finished)), None)
+            if failure:
+                raise errors.unpack(failure)
     finally:
         for task in running:
             task.cancel()
-    total.outputs = [tensors[name] for name in outputs or pipeline.outputs if name in tensors]
+    total.outputs = [tensors[name] for name in outputs if name in tensors]
     return total
 
 

@@ -1,15 +1,15 @@
 """Sequences: state kept between requests. It travels as ordinary inputs and is committed only on success."""
 
-import asyncio
 import contextlib
 import time
-import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from runtime.backlog import Backlog
 from runtime.errors import InvalidError, UnavailableError
+from runtime.graphs.turns import Turns
 from runtime.models.binding import Binder
 from runtime.models.catalog import Catalog
 from runtime.models.model import Control, Model, State
@@ -38,8 +38,14 @@ class Sequence:
         return self.model.state is None or now - self.used_at > self.model.state.idle_seconds
 
 
-# By model name: the new state of each stateful model that a request ran, or None where its sequence ended.
-Changes = dict[str, Sequence | None]
+@dataclass(slots=True)
+class Changes:
+    """What one request does to its sequences."""
+
+    # The models at which it is the request's turn.
+    names: Collection[str]
+    # By model name: the new state of each stateful model that it ran, or None where the sequence ended.
+    states: dict[str, Sequence | None] = field(default_factory=dict)
 
 
 def check(state: State, model: Model) -> None:
@@ -86,20 +92,41 @@ class Sequences:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._live: dict[tuple[str, SequenceId], Sequence] = {}
-        self._turns: weakref.WeakValueDictionary[SequenceId, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._size_bytes = 0
+        self._turns = Turns()
+        # By model name. Each open sequence counts as a row.
+        self._held = Backlog(MAX_SEQUENCES, MAX_STATE_BYTES)
+
+    def names_used_by(self, addressed: Model, sequence_id: SequenceId) -> set[str]:
+        """The model that a request addresses, and those of its steps whose state it may change."""
+        names, seen, unvisited = {addressed.name}, set(), [addressed]
+        while unvisited:
+            model = unvisited.pop()
+            if model.key in seen:
+                continue
+            seen.add(model.key)
+            # A sequence stays on its version, which may have state where the newest has none.
+            if sequence := self._live.get((model.name, sequence_id)):
+                unvisited.append(sequence.model)
+            if model.state or (model.name, sequence_id) in self._turns:
+                names.add(model.name)
+            for step in model.pipeline.steps if model.pipeline else ():
+                if called := self._catalog.get((step.model, step.version)):
+                    unvisited.append(called.model)
+        return names
 
     @contextlib.asynccontextmanager
-    async def turn(self, sequence_id: SequenceId) -> AsyncIterator[Changes]:
-        """A sequence's requests go in order of arrival. Each one's changes hold all or none."""
-        async with self._turns.setdefault(sequence_id, asyncio.Lock()):
-            changes: Changes = {}
+    async def turn(
+        self, names: Collection[str], sequence_id: SequenceId, timeout_seconds: float = 0.0
+    ) -> AsyncIterator[Changes]:
+        """A sequence's requests to a model go in order of arrival. Each one's changes hold all or none."""
+        async with self._turns.take([(name, sequence_id) for name in names], timeout_seconds):
+            changes = Changes(names)
             yield changes
-            for name, sequence in changes.items():
+            for name, sequence in changes.states.items():
                 self._drop((name, sequence_id))
                 if sequence:
                     self._live[name, sequence_id] = sequence
-                    self._size_bytes += sequence.size_bytes
+                    self._held.add(name, 1, sequence.size_bytes)
 
     def binder_for(self, addressed: Binder, is_pinned: bool, options: Options) -> Binder:
         """The version that a request goes to: an open sequence stays on the one that it began on."""
@@ -127,9 +154,11 @@ class Sequences:
     ) -> Answer:
         model, state = binder.model, binder.model.state
         assert state is not None and options.sequence_id is not None
-        if model.name in changes:
+        if model.name not in changes.names:
+            raise UnavailableError(f"model '{model.name}' became stateful during this request; try again")
+        if model.name in changes.states:
             raise InvalidError(f"stateful model '{model.name}' cannot be two steps of one pipeline")
-        changes[model.name] = None
+        changes.states[model.name] = None
         given = {each.name for each in inputs}
         if options.sequence_start:
             # A caller may bring the first state itself.
@@ -159,7 +188,7 @@ class Sequences:
             ]
             after = Sequence(model, tensors, before.steps + 1, time.monotonic())
             self._check_room(after, self._live.get((model.name, options.sequence_id)))
-            changes[model.name] = after
+            changes.states[model.name] = after
         answer.outputs = [results[name] for name in wanted if name in results]
         return answer
 
@@ -181,28 +210,26 @@ class Sequences:
         }
 
     async def end(self, name: str, sequence_id: SequenceId) -> None:
-        async with self.turn(sequence_id) as changes:
+        async with self.turn([name], sequence_id) as changes:
             self.find(name, sequence_id)
-            changes[name] = None
+            changes.states[name] = None
 
     async def expire(self) -> None:
         now = time.monotonic()
         for key in [
-            key for key, each in self._live.items() if each.is_expired(now) and key[1] not in self._turns
+            key for key, each in self._live.items() if each.is_expired(now) and key not in self._turns
         ]:
             self._drop(key)
 
     def _drop(self, key: tuple[str, SequenceId]) -> None:
         if sequence := self._live.pop(key, None):
-            self._size_bytes -= sequence.size_bytes
+            self._held.add(key[0], -1, -sequence.size_bytes)
 
     def _check_room(self, after: Sequence, before: Sequence | None) -> None:
         growth = after.size_bytes - (before.size_bytes if before else 0)
-        if (not before and len(self._live) >= MAX_SEQUENCES) or (
-            growth > 0 and self._size_bytes + growth > MAX_STATE_BYTES
-        ):
+        if not self._held.has_room(after.model.name, 0 if before else 1, growth):
             raise UnavailableError(
-                f"no room for more state: {len(self._live)} sequences hold {self._size_bytes} bytes"
+                f"no room for more state: {self._held.rows} sequences hold {self._held.size_bytes} bytes"
             )
 
 

@@ -2,11 +2,12 @@
 
 import array
 import bisect
+import contextlib
 import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -28,11 +29,15 @@ _REFERENCE = struct.Struct("<QQQ")
 _OVERDUE, _COUNT, _IDS = range(3)
 
 
-def create_memory() -> int:
-    """A descriptor for a new arena. It has no name, so it is gone with its last user."""
+@contextlib.contextmanager
+def new_memory() -> Iterator[int]:
+    """A descriptor for a new arena. The memory has no name, so it is gone with its last user."""
     descriptor = os.memfd_create("opserve")
-    os.ftruncate(descriptor, _ARENA_BYTES)
-    return descriptor
+    try:
+        os.ftruncate(descriptor, _ARENA_BYTES)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 class Arena:

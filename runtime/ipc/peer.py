@@ -17,6 +17,7 @@ class Call(msgspec.Struct, array_like=True, tag=0):
     id: int
     method: str
     arguments: list[Any]
+    is_cancellable: bool = False
 
 
 class Answer(msgspec.Struct, array_like=True, tag=1):
@@ -25,12 +26,16 @@ class Answer(msgspec.Struct, array_like=True, tag=1):
     error: errors.PackedError | None = None
 
 
+class Cancel(msgspec.Struct, array_like=True, tag=2):
+    id: int
+
+
 class PeerLostError(errors.UnavailableError):
     def __init__(self) -> None:
         super().__init__("a process of this server has stopped; try again")
 
 
-decode = msgspec.msgpack.Decoder(Call | Answer).decode
+decode = msgspec.msgpack.Decoder(Call | Answer | Cancel).decode
 
 
 def failure(call: Call, error: Exception) -> Answer:
@@ -46,6 +51,7 @@ class Peer(asyncio.Protocol):
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._serving = Background()
+        self._cancellable: dict[int, asyncio.Task[None]] = {}
         self.closed = asyncio.Event()
 
     @classmethod
@@ -54,14 +60,17 @@ class Peer(asyncio.Protocol):
         return (await loop.create_unix_connection(lambda: cls(handler), sock=connection))[1]
 
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
-        if self.closed.is_set():
-            future.set_exception(PeerLostError())
-        else:
-            call = Call(next(self._ids), method, list(arguments))
-            self._waiting[call.id] = future
-            self._send(call)
-        return future
+        """The other side finishes the call even if nobody waits for it any more."""
+        return self._begin(Call(next(self._ids), method, list(arguments)))
+
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        """For a client's work. The other side cancels it once the caller, or its process, has gone."""
+        call_id = next(self._ids)
+        try:
+            return await self._begin(Call(call_id, method, list(arguments), is_cancellable=True))
+        finally:
+            if self._waiting.pop(call_id, None):
+                self._send(Cancel(call_id))
 
     def notify(self, method: str, *arguments: Any) -> None:
         self._send(Call(-1, method, list(arguments)))
@@ -76,7 +85,10 @@ class Peer(asyncio.Protocol):
         for payload in self._reader.feed(data):
             message = decode(payload)
             if isinstance(message, Call):
-                self._serving.start(self._serve(message))
+                self._start_serving(message)
+            elif isinstance(message, Cancel):
+                if task := self._cancellable.get(message.id):
+                    task.cancel()
             elif (future := self._waiting.pop(message.id, None)) and not future.done():
                 if message.error:
                     future.set_exception(errors.unpack(message.error))
@@ -89,6 +101,23 @@ class Peer(asyncio.Protocol):
             if not future.done():
                 future.set_exception(PeerLostError())
         self._waiting.clear()
+        for task in self._cancellable.values():
+            task.cancel()
+
+    def _begin(self, call: Call) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        if self.closed.is_set():
+            future.set_exception(PeerLostError())
+        else:
+            self._waiting[call.id] = future
+            self._send(call)
+        return future
+
+    def _start_serving(self, call: Call) -> None:
+        task = self._serving.start(self._serve(call))
+        if call.is_cancellable:
+            self._cancellable[call.id] = task
+            task.add_done_callback(lambda _: self._cancellable.pop(call.id))
 
     async def _serve(self, call: Call) -> None:
         try:
@@ -97,6 +126,6 @@ class Peer(asyncio.Protocol):
         except Exception as error:
             self._send(failure(call, error))
 
-    def _send(self, message: Call | Answer) -> None:
+    def _send(self, message: Call | Answer | Cancel) -> None:
         if not self._transport.is_closing():
             self._transport.write(frame(message))

@@ -1,22 +1,25 @@
 """An HTTP process's connection to one worker, and the tickets that are out with it."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
 import os
 import socket
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
 import msgspec
 
 from runtime import errors, host
-from runtime.devices.messages import Job, Report, Submission
+from runtime.backlog import Backlog
+from runtime.devices.messages import Report, Submission
 from runtime.ipc import arena
 from runtime.ipc.frames import FrameReader, frame
 from runtime.ipc.pace import Pace
-from runtime.request import Answer, Done
+from runtime.pool.ticket import Ticket
+from runtime.request import Answer
 
 log = logging.getLogger(__name__)
 
@@ -24,40 +27,37 @@ _UNKNOWN_ROW_SECONDS = 0.001
 _SHARES_CORE = host.cpu_count() == 1
 # With a core of its own the worker could be running meanwhile, so it is kept waiting less.
 _GATHER_SECONDS = 0.005 if _SHARES_CORE else 0.0001
+# What a cancelled job takes beside its tensors, so that even empty ones cannot pile up.
+_JOB_BYTES = 512
+_RECONNECT_SECONDS = 0.1
+# How long requests wait for a connection that cannot be made.
+_PATIENCE_SECONDS = 2.0
 
 
-class Ticket(msgspec.Struct, eq=False, gc=False):
-    """A job from its submission to its answer, through any number of worker crashes.
+class _Abandoned(msgspec.Struct, gc=False):
+    """A cancelled job whose bytes the worker, or the way to it, still holds."""
 
-    The collector does not see it, so each way out must break the cycles through `link` and `expiry`.
-    """
-
-    job: Job
-    rows: int
+    key: int
+    owner: int
     size_bytes: int
-    done: Done
-    submitted: float
-    # The devices that may run it.
-    devices: tuple[str, ...]
-    link: "Link | None" = None
-    expiry: asyncio.TimerHandle | None = None
-    expected_seconds: float = 0.0
-    losses: int = 0
 
-    def cancel(self) -> None:
-        if self.expiry:
-            self.expiry.cancel()
-            self.expiry = None
-        if self.link:
-            self.link.withdraw(self)
 
-    def fail(self, error: errors.OpserveError) -> None:
-        self.cancel()
-        self.done(error)
+class LinkListener(Protocol):
+    def overran(self, ticket: Ticket, error: errors.OpserveError) -> None:
+        """The ticket's run passed the run timeout."""
+
+    def suspect(self, key: int) -> None:
+        """A job of this model crashed or overran after its caller had left."""
+
+    def lost(self, link: "Link", running: list[Ticket], waiting: list[Ticket], overdue: bool) -> None:
+        """The worker has gone, with these tickets unanswered."""
 
 
 class Link(asyncio.Protocol):
-    """Connects when it has work. The worker's socket outlives its process, so a connection never fails."""
+    """Connects when it has work. The worker's socket outlives its process, so a restart refuses nobody.
+
+    Connecting fails while this process has no descriptors left, and is then tried again.
+    """
 
     def __init__(
         self,
@@ -65,21 +65,25 @@ class Link(asyncio.Protocol):
         address: str,
         row_seconds: dict[int, float],
         ran: Callable[[str, Report], None],
-        overran: Callable[[Ticket, errors.OpserveError], None],
-        lost: Callable[["Link", list[Ticket], list[Ticket], bool], None],
+        backlog: Backlog,
+        listener: LinkListener,
     ) -> None:
         self.device = device
         self.is_up = False
         self.tickets: dict[int, Ticket] = {}
-        self.tickets_by_model: defaultdict[int, int] = defaultdict(int)
-        self.rows = self.size_bytes = 0
+        self.backlog = backlog
+        # Set while no connection can be made.
+        self.failing_since: float | None = None
         self.expected_seconds = 0.0
         self.row_seconds = row_seconds
         self.row_limits: dict[int, int] = {}
-        self._address, self._ran, self._overran, self._lost = address, ran, overran, lost
+        self._address, self._ran, self._listener = address, ran, listener
+        # By job id, in the order of cancellation.
+        self._abandoned: dict[int, _Abandoned] = {}
+        self._is_closed = False
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
-        self._connecting: asyncio.Task[object] | None = None
+        self._connecting: asyncio.Task[None] | None = None
         self._outbox = Submission([], [])
         self._flushing = self._was_alone = self._is_polling = False
         self._pace = Pace()
@@ -97,9 +101,7 @@ class Link(asyncio.Protocol):
         # Waiting for the turn's end gathers a batch. A caller that has been alone so far need not wait.
         was_alone, self._was_alone = self._was_alone, not tickets
         tickets[job.id] = ticket
-        self.tickets_by_model[job.key] += 1
-        self.rows += rows
-        self.size_bytes += ticket.size_bytes
+        self.backlog.add(ticket.owner, rows, ticket.size_bytes)
         self.expected_seconds += seconds
         self._outbox.jobs.append(job)
         if self._flushing:
@@ -110,33 +112,25 @@ class Link(asyncio.Protocol):
             self._flush_soon()
 
     def withdraw(self, ticket: Ticket) -> None:
-        self._take(ticket.job.id)
-        self._outbox.cancelled.append(ticket.job.id)
+        """The job's bytes count until the worker has dropped them, which it cannot do during a run."""
+        job, size_bytes = ticket.job, ticket.size_bytes + _JOB_BYTES
+        self._take(job.id)
+        self._abandoned[job.id] = _Abandoned(job.key, ticket.owner, size_bytes)
+        self.backlog.add(ticket.owner, 0, size_bytes)
+        self._outbox.cancelled.append(job.id)
         if not self._flushing:
             self._flush_soon()
 
     def connect(self) -> None:
-        if self._transport or self._connecting:
-            return
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(self._address)
-        descriptors = [arena.create_memory(), arena.create_memory()]
-        socket.send_fds(connection, [b"\0"], descriptors)
-        self._requests, self._replies = map(arena.Arena, descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        self._reader = FrameReader()
-        self._decode = msgspec.msgpack.Decoder(Report, ext_hook=self._replies.ext_hook).decode
-        self._connecting = self._loop.create_task(
-            self._loop.create_unix_connection(lambda: self, sock=connection)
-        )
+        if not (self._transport or self._connecting or self._is_closed):
+            self._connecting = self._loop.create_task(self._connect_until_up())
 
     def trim(self) -> None:
         if self._transport:
             self._requests.trim()
 
     def close(self) -> None:
-        self._lost = lambda *_: None
+        self._is_closed = True
         if self._connecting:
             self._connecting.cancel()
         if self._transport:
@@ -144,6 +138,7 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, self._connecting = cast(asyncio.Transport, transport), None
+        self.failing_since = None
         self._flush()
 
     def data_received(self, data: bytes) -> None:
@@ -156,9 +151,17 @@ class Link(asyncio.Protocol):
                 self.row_limits[report.key] = report.row_limit
             if report.counted:
                 self._ran(self.device, report)
+            if report.forgotten:
+                self._forget(report.forgotten)
             for result in report.results:
                 ticket = self._take(result.id)
                 if ticket is None:
+                    job, failure = (
+                        self._abandoned.get(result.id),
+                        result.error and errors.unpack(result.error),
+                    )
+                    if job and isinstance(failure, errors.DeadlineError):
+                        self._listener.suspect(job.key)
                     continue
                 if ticket.expiry:
                     ticket.cancel()
@@ -167,7 +170,7 @@ class Link(asyncio.Protocol):
                         waited = (result.started or report.started) - ticket.submitted
                         ticket.done(Answer(result.outputs, waited, result.seconds or report.seconds))
                     elif isinstance(error := errors.unpack(result.error), errors.DeadlineError):
-                        self._overran(ticket, error)
+                        self._listener.overran(ticket, error)
                     else:
                         ticket.done(error)
                 except Exception:  # One caller's trouble must not end the link that all share.
@@ -177,22 +180,68 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         running, overdue = set(self._replies.running()), self._replies.overdue()
         self._transport, self.is_up = None, False
-        self._outbox = Submission([], [])
+        # The arenas' memory and descriptors go now, since a spare's link may never connect again.
+        del self._requests, self._replies, self._decode
+        if self._is_closed:
+            return
         tickets = [ticket for job_id in list(self.tickets) if (ticket := self._take(job_id))]
-        self._lost(
+        suspects = {job.key for job_id, job in self._abandoned.items() if job_id in running}
+        self._start_afresh()
+        self._listener.lost(
             self,
             [ticket for ticket in tickets if ticket.job.id in running],
             [ticket for ticket in tickets if ticket.job.id not in running],
             overdue,
         )
+        for key in suspects:
+            self._listener.suspect(key)
+
+    async def _connect_until_up(self) -> None:
+        while True:
+            try:
+                await self._loop.create_unix_connection(lambda: self, sock=self._open_socket())
+                return
+            except OSError as error:
+                reason = f"the worker of device '{self.device}' cannot be reached: {error.strerror}"
+            if self.failing_since is None:
+                self.failing_since = time.monotonic()
+                log.error("%s", reason)
+            if time.monotonic() - self.failing_since > _PATIENCE_SECONDS:
+                for ticket in list(self.tickets.values()):
+                    if ticket.link is self:  # One failure may cancel other tickets.
+                        ticket.fail(errors.UnavailableError(reason))
+                self._start_afresh()
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    def _open_socket(self) -> socket.socket:
+        """Connects, and hands the worker two new arenas. A failure leaves no descriptor open."""
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            descriptors = [always.enter_context(arena.new_memory()) for _ in range(2)]
+            requests, replies = map(arena.Arena, descriptors)
+            connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            connection.connect(self._address)
+            socket.send_fds(connection, [b"\0"], descriptors)
+            on_failure.pop_all()
+        self._requests, self._replies, self._reader = requests, replies, FrameReader()
+        self._decode = msgspec.msgpack.Decoder(Report, ext_hook=replies.ext_hook).decode
+        return connection
+
+    def _start_afresh(self) -> None:
+        """With no connection and no ticket left, nothing holds the cancelled jobs but the outbox."""
+        self._outbox = Submission([], [])
+        self._forget(len(self._abandoned))
+
+    def _forget(self, count: int) -> None:
+        for job_id in list(itertools.islice(self._abandoned, count)):
+            job = self._abandoned.pop(job_id)
+            self.backlog.add(job.owner, 0, -job.size_bytes)
 
     def _take(self, job_id: int) -> Ticket | None:
         ticket = self.tickets.pop(job_id, None)
         if ticket is not None:
             ticket.link = None
-            self.tickets_by_model[ticket.job.key] -= 1
-            self.rows -= ticket.rows
-            self.size_bytes -= ticket.size_bytes
+            self.backlog.add(ticket.owner, -ticket.rows, -ticket.size_bytes)
             self.expected_seconds = self.expected_seconds - ticket.expected_seconds if self.tickets else 0.0
         return ticket
 
@@ -213,9 +262,11 @@ class Link(asyncio.Protocol):
         if self._transport is None:
             if self.tickets:
                 self.connect()
+            else:
+                self._start_afresh()
             return
         submission, self._outbox = self._outbox, Submission([], [])
-        if self.size_bytes >= arena.SHARED_FROM_BYTES:
+        if self.backlog.size_bytes >= arena.SHARED_FROM_BYTES:
             jobs = [job for job in submission.jobs if job.id in self.tickets]
             shared = self._requests.share([job.inputs for job in jobs])
             # Copies, since a ticket must keep its own data in case the worker dies.

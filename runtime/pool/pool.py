@@ -5,22 +5,24 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import msgspec
 
 from runtime import errors, host
+from runtime.backlog import Backlog
 from runtime.batching import merging
 from runtime.devices.messages import Job, Report
 from runtime.graphs.layouts import Conversion
 from runtime.models.model import Model
-from runtime.pool.link import Link, Ticket
+from runtime.pool.link import Link
 from runtime.pool.quarantine import Quarantine
 from runtime.pool.spread import Spread
-from runtime.request import Cancellable, Done, Options
+from runtime.pool.ticket import Ticket
+from runtime.request import Cancellable, Done, Options, timed_out
 from runtime.tensors import Tensor
 
-# How often a job is resent after crashes in which no job of this process was running.
+# How often a job is resent after crashes that no request, of any process, turns out to have caused.
 _MAX_LOSSES = 8
 # What msgpack can carry in one value.
 _MAX_JOB_BYTES = (4 << 30) - 1
@@ -57,13 +59,14 @@ class Pool:
         row_seconds: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
         def link(device: str, address: str) -> Link:
-            return Link(
-                device, address, row_seconds[device.partition(":")[0]], ran, self._convict, self._recover
-            )
+            backlog = Backlog(settings.max_rows, settings.max_bytes)
+            return Link(device, address, row_seconds[device.partition(":")[0]], ran, backlog, self)
 
         self._links = {each.device: link(each.device, each.address) for each in settings.endpoints}
         self._spares = {each.device: link(each.device, each.spare_address) for each in settings.endpoints}
         self.devices = tuple(self._links)
+        # The requests that live outside the queues too: of pipelines and sequences, or with layouts.
+        self.held = Backlog(settings.max_rows * len(self.devices), settings.max_bytes * len(self.devices))
         self._all = [*self._links.values(), *self._spares.values()]
         for each in self._links.values():
             each.connect()
@@ -95,8 +98,23 @@ class Pool:
         )
 
     def quarantine(self, key: int) -> None:
-        """Follows another process's verdict on a model."""
+        """Moves a model to the spare workers. Also called with another process's verdict."""
         self._quarantine.hold(key)
+        for link in self._all:
+            running = link.running()
+            for ticket in list(link.tickets.values()):
+                ticket.losses = 0  # The crashes so far have found their cause.
+                if ticket.job.key != key or ticket.link is not link or ticket.job.id in running:
+                    continue
+                if verdict := self._quarantine.verdict(ticket.job):
+                    ticket.fail(verdict)
+                elif not ticket.job.alone:
+                    link.withdraw(ticket)
+                    self._resend(ticket)
+
+    def is_cut_off(self) -> bool:
+        """Whether this process can reach no device's worker, as when it has no descriptors left."""
+        return all(link.failing_since is not None for link in self._links.values())
 
     def waiting(self) -> dict[str, int]:
         """The requests that wait for each device."""
@@ -107,7 +125,7 @@ class Pool:
 
     def fill(self) -> dict[str, float]:
         """How close each device's queue is to refusing work."""
-        return {name: self._fill(link) for name, link in self._links.items()}
+        return {name: max(link.backlog.fill, self.held.fill) for name, link in self._links.items()}
 
     def pending_by_model(self) -> dict[int, int]:
         """The requests that wait, by model key."""
@@ -117,10 +135,10 @@ class Pool:
 
     async def drain(self, key: int) -> None:
         """Waits for a model's requests to finish, then forgets it."""
-        while any(link.tickets_by_model[key] for link in self._all):
+        while any(each.job.key == key for link in self._all for each in link.tickets.values()):
             await asyncio.sleep(0.005)
         for link in self._all:
-            for table in (link.tickets_by_model, link.row_seconds, link.row_limits):
+            for table in (link.row_seconds, link.row_limits):
                 table.pop(key, None)
 
     async def trim(self) -> None:
@@ -137,6 +155,32 @@ class Pool:
             for ticket in list(link.tickets.values()):
                 ticket.fail(errors.UnavailableError("the server is shutting down"))
 
+    def overran(self, ticket: Ticket, error: errors.OpserveError) -> None:
+        self._convict(ticket, error)
+
+    def suspect(self, key: int) -> None:
+        self.quarantine(key)
+        self.quarantined(key)
+
+    def lost(self, link: Link, running: list[Ticket], waiting: list[Ticket], overdue: bool) -> None:
+        """A request is only blamed if it takes a worker down while it runs alone on a spare."""
+        convicted = len(running) == 1 and (overdue or running[0].job.alone)
+        for ticket in () if convicted else running:
+            ticket.job.alone = True
+            self._resend(ticket)
+        # All are resent before any fails, since a failure may cancel the other parts of its request.
+        for ticket in waiting:
+            ticket.losses += not running
+            self._resend(ticket)
+        if convicted:
+            crash = errors.CrashError("this request crashed the engine")
+            self._convict(running[0], errors.overdue(self.settings.run_timeout_seconds) if overdue else crash)
+        for ticket in waiting:
+            if ticket.link and ticket.losses >= _MAX_LOSSES:
+                ticket.fail(errors.UnavailableError(f"the worker of device '{link.device}' keeps stopping"))
+        if link is self._links[link.device]:
+            link.connect()
+
     def _queue(self, job: Job, rows: int, devices: tuple[str, ...], options: Options, done: Done) -> Ticket:
         self._is_busy, size_bytes = True, 0
         for each in job.inputs:
@@ -145,18 +189,20 @@ class Pool:
             raise errors.TooLargeError(
                 f"the inputs take {size_bytes} bytes; a request may hold {_MAX_JOB_BYTES}"
             )
-        ticket = Ticket(job, rows, size_bytes, done, time.monotonic(), devices)
+        owner = options.owner or job.key
+        ticket = Ticket(job, owner, rows, size_bytes, done, time.monotonic(), devices)
         if self._quarantine.until and self._quarantine.holds(job.key):
             if verdict := self._quarantine.verdict(job):
                 raise type(verdict)(f"this same request has just failed: {verdict}")
             job.alone = True
         link = self._links[devices[0]] if len(devices) == 1 and not job.alone else self._choose(ticket)
-        if link.rows >= self.settings.max_rows or link.size_bytes >= self.settings.max_bytes:
+        backlog = link.backlog
+        if backlog.rows >= backlog.max_rows or backlog.size_bytes >= backlog.max_bytes:
             link = self._with_room(ticket)
         link.send(ticket)
         if options.timeout_seconds:
             ticket.expiry = asyncio.get_running_loop().call_later(
-                options.timeout_seconds, self._expire, ticket, options.timeout_seconds
+                options.timeout_seconds, self._expire, ticket
             )
         return ticket
 
@@ -168,19 +214,14 @@ class Pool:
             key=lambda link: (not link.is_up, link.expected_seconds + link.seconds_for(key, rows)),
         )
 
-    def _fill(self, link: Link) -> float:
-        return max(link.rows / self.settings.max_rows, link.size_bytes / self.settings.max_bytes)
-
     def _with_room(self, ticket: Ticket) -> Link:
         links = self._spares if ticket.job.alone else self._links
-        link = min((links[name] for name in ticket.devices), key=self._fill)
-        # One model's flood must not lock the others out, so a model with little waiting gets a reserve.
-        is_minor = 4 * link.tickets_by_model[ticket.job.key] < len(link.tickets)
-        if self._fill(link) >= (2 if is_minor else 1):
-            raise errors.UnavailableError(
-                f"the queue of device '{link.device}' is full ({link.rows} rows, {link.size_bytes} bytes)"
-            )
-        return link
+        emptiest_first = sorted((links[name] for name in ticket.devices), key=lambda link: link.backlog.fill)
+        for link in emptiest_first:
+            if link.backlog.has_room(ticket.owner, ticket.rows or 1, ticket.size_bytes or 1):
+                return link
+        link = emptiest_first[0]
+        raise errors.UnavailableError(f"the queue of device '{link.device}' is full ({link.backlog})")
 
     def _spread(
         self, model: Model, job: Job, devices: tuple[str, ...], options: Options, done: Done
@@ -207,46 +248,14 @@ class Pool:
             raise
         return spread
 
-    def _expire(self, ticket: Ticket, seconds: float) -> None:
+    def _expire(self, ticket: Ticket) -> None:
         if ticket.link and ticket.job.id not in ticket.link.running():
-            ticket.fail(errors.DeadlineError(f"the request's timeout of {seconds:g} s passed in the queue"))
+            ticket.fail(timed_out())
 
     def _convict(self, ticket: Ticket, error: errors.OpserveError) -> None:
         self._quarantine.convict(ticket.job, error)
-        self.quarantined(ticket.job.key)
         ticket.fail(error)
-        key = ticket.job.key
-        for link in self._all:
-            running = link.running()
-            for other in [each for each in link.tickets.values() if each.job.key == key]:
-                if other.link is link and other.job.id not in running:
-                    if self._quarantine.verdict(other.job):
-                        other.fail(error)
-                    elif not other.job.alone:
-                        link.withdraw(other)
-                        self._resend(other)
-
-    def _recover(
-        self, link: Link, suspects: Sequence[Ticket], others: Sequence[Ticket], overdue: bool
-    ) -> None:
-        """A request is only blamed if it takes a worker down while it runs alone on a spare."""
-        convicted = len(suspects) == 1 and (overdue or suspects[0].job.alone)
-        for ticket in () if convicted else suspects:
-            ticket.job.alone = True
-            self._resend(ticket)
-        for ticket in others:
-            ticket.losses += not suspects
-            if ticket.losses < _MAX_LOSSES:
-                self._resend(ticket)
-            else:
-                ticket.fail(errors.UnavailableError(f"the worker of device '{link.device}' keeps stopping"))
-        if convicted:
-            crash = errors.CrashError("this request crashed the engine")
-            self._convict(
-                suspects[0], errors.overdue(self.settings.run_timeout_seconds) if overdue else crash
-            )
-        if link is self._links[link.device]:
-            link.connect()
+        self.suspect(ticket.job.key)
 
     def _resend(self, ticket: Ticket) -> None:
         ticket.job.alone |= self._quarantine.holds(ticket.job.key)

@@ -35,7 +35,7 @@ class Quarantine:
 
     def verdict(self, job: Job) -> OpserveError | None:
         """The error that this very request met before."""
-        return self._culprits.get(_fingerprint(job))
+        return self._culprits.get(_fingerprint(job)) if self._culprits else None
 
 
 def _fingerprint(job: Job) -> bytes:

@@ -3,7 +3,7 @@
 from runtime import errors
 from runtime.batching import merging
 from runtime.models.model import Model
-from runtime.pool.link import Ticket
+from runtime.pool.ticket import Ticket
 from runtime.request import Answer, Done
 
 
@@ -17,6 +17,7 @@ class Spread:
         for ticket in self.tickets:
             ticket.cancel()
         self.tickets.clear()
+        self._answers.clear()
 
     def receiver(self, index: int) -> Done:
         def receive(answer: Answer | errors.OpserveError) -> None:
@@ -27,7 +28,10 @@ class Spread:
             if len(self._answers) == self._parts:
                 self.tickets.clear()
                 parts = [self._answers[each] for each in range(self._parts)]
-                outputs = merging.join_rows(self._model.rows, [part.outputs for part in parts])
+                try:
+                    outputs = merging.join_rows(self._model.rows, [part.outputs for part in parts])
+                except Exception as error:
+                    return self._done(errors.as_failure(error))
                 self._done(Answer(outputs, answer.queue_seconds, answer.run_seconds))
 
         return receive
