@@ -2,10 +2,12 @@
 
 import asyncio
 import functools
+import signal
 import socket
 from collections.abc import Sequence
 
 import uvloop
+from starlette.types import Receive, Scope, Send
 
 from runtime import host
 from runtime.background import Background
@@ -21,11 +23,13 @@ from service.dataplane import Dataplane
 from service.http.app import follower_app
 from service.http.front import Front
 from service.http.proxy import Proxy
+from service.http.routes.server import LIVE_PATH, liveness
 from service.listening import listen
 from service.metrics.ledger import Ledger
 from service.metrics.totals import Handover
 from service.reporting import Reporter
 from service.settings import Settings
+from service.supervision import Supervision
 
 
 def main(connection: socket.socket, *listening: socket.socket) -> None:
@@ -38,10 +42,11 @@ class Follower:
     def __init__(self, listening: Sequence[socket.socket]) -> None:
         self._listening = listening
         self._ledger = Ledger()
-        self._stop = asyncio.Event()
+        self._stop, self._terminated = asyncio.Event(), asyncio.Event()
         self._background = Background()
 
     async def run(self, connection: socket.socket) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._terminated.set)
         self._supervisor = await Peer.over(connection, self)
         await self._supervisor.closed.wait()
 
@@ -55,10 +60,16 @@ class Follower:
             self.publish(model)
         self._reporter = Reporter(settings.access_log)
         front = Front(settings, Dataplane(self._executor, self._ledger, self._reporter, self._look_up))
-        app = follower_app(front, Proxy(supervisor_address))
+        self._proxy, self._supervision = Proxy(supervisor_address), Supervision(self._supervisor)
+        app = follower_app(front, self._pass_on)
         self._serving = listen(front, app, self._answer_grpc, self._listening, self._stop)
         self._background.every(1, self._executor.pool.trim)
+        self._background.every(1, self._supervision.check)
         host.settle()
+
+    def wants_to_leave(self) -> bool:
+        """The heartbeat. The supervisor decides when to drain, since it may have had the same SIGTERM."""
+        return self._terminated.is_set() or self._serving.done()
 
     def publish(self, model: Model) -> None:
         self._executor.publish(model)
@@ -80,11 +91,21 @@ class Follower:
         await self._serving
         self._reporter.close()
 
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._supervision.unless_stalled():
+            if (scope["method"], scope["path"]) == ("GET", LIVE_PATH):
+                # The proxy needs descriptors, and a passing lack of those must not get the server restarted.
+                await liveness(await self._supervisor.call("dead_reason"))(scope, receive, send)
+            else:
+                await self._proxy(scope, receive, send)
+
     async def _answer_grpc(self, path: str, payload: bytes) -> bytes:
-        return bytes(await self._supervisor.call("answer_grpc", path, payload))
+        async with self._supervision.unless_stalled():
+            return bytes(await self._supervisor.call("answer_grpc", path, payload))
 
     async def _look_up(self, name: str, number: int | None) -> None:
-        await self._supervisor.call("look_up", name, number)
+        async with self._supervision.unless_stalled():
+            await self._supervisor.call("look_up", name, number)
 
     async def _forward(
         self, name: str, number: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options

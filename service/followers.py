@@ -6,17 +6,24 @@ import itertools
 import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
+from runtime import errors
 from runtime.background import Background
-from runtime.errors import OpserveError
-from runtime.ipc.peer import PeerLostError
+from runtime.ipc.peer import Peer, PeerLostError
 from runtime.ipc.process import Child
+from runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, StallError, answer_of
 from runtime.request import Answer, Options
 from runtime.runtime import Runtime
 from runtime.tensors import Tensor
 from service.settings import Settings
+from service.supervision import HTTP_PROCESS_LIMITS
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+# Past a follower's own limit for draining.
+_GRACE_SECONDS = 8.0
 
 
 class Followers:
@@ -28,8 +35,12 @@ class Followers:
         runtime: Runtime,
         supervisor_address: str,
         answer_grpc: Callable[[str, bytes], Awaitable[bytes]],
+        listen: Callable[[Sequence[socket.socket], asyncio.Event], asyncio.Future[Any]],
     ) -> None:
-        self._answer_grpc = answer_grpc
+        """`listen` serves sockets in this process."""
+        self._answer_grpc, self._listen = answer_grpc, listen
+        self._stand_ins: dict[asyncio.Event, asyncio.Future[Any]] = {}
+        self._is_draining = False
         self._settings, self._runtime, self._address = settings, runtime, supervisor_address
         self._background = Background()
         self._sockets: Sequence[Sequence[socket.socket]] = ()
@@ -42,12 +53,19 @@ class Followers:
             self._background.start(self._keep_alive(each))
 
     async def drain(self) -> None:
+        self._is_draining, settings = True, self._settings
         for each in itertools.chain.from_iterable(self._sockets):
             each.close()
-        for answer in [mirror.call("drain") for mirror in self._runtime.registry.mirrors]:
-            with contextlib.suppress(PeerLostError):
-                await answer
+        for stop in self._stand_ins:
+            stop.set()
+        draining = [*map(_dismiss, self._runtime.registry.mirrors), *self._stand_ins.values()]
+        seconds = settings.drain_seconds + settings.runtime.run_timeout_seconds + _GRACE_SECONDS
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*draining, return_exceptions=True), seconds)
         await self._background.stop()
+
+    def dead_reason(self) -> str | None:
+        return self._runtime.health.dead_reason()
 
     def quarantine(self, key: int) -> None:
         self._runtime.pool.quarantine(key)
@@ -66,19 +84,76 @@ class Followers:
         return await self._runtime.executor.infer(name, number, inputs, outputs, options)
 
     async def _keep_alive(self, listening: Sequence[socket.socket]) -> None:
-        runtime = self._runtime
-        while listening[0].fileno() >= 0:
-            child = Child("service.follower:main", "http", listening)
-            peer = await child.connect(self)
-            runtime.registry.mirrors.add(peer)
+        relieved = None
+        while not self._is_draining:
             try:
-                await peer.call(
-                    "start", self._settings, runtime.pool.settings, [*runtime.executor.catalog], self._address
-                )
-                await peer.closed.wait()
-            except OpserveError:
-                await asyncio.sleep(1)
-            finally:
-                runtime.registry.mirrors.discard(peer)
-                ending = await child.end()
-            log.error("an HTTP process ended with %s; replacing it", ending)
+                child, peer = await self._start(listening)
+            except Exception as error:
+                log.error("an HTTP process cannot be started: %s", errors.as_failure(error))
+                relieved = relieved or self._stand_in(listening)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if relieved:
+                relieved.set()
+            relieved, vacated = None, asyncio.Event()
+            self._background.start(self._watch(child, peer, vacated))
+            await vacated.wait()
+
+    async def _start(self, listening: Sequence[socket.socket]) -> tuple[Child, Peer]:
+        runtime = self._runtime
+        child = Child("service.follower:main", "http", listening)
+        peer = await child.connect(self)
+        runtime.registry.mirrors.add(peer)
+        try:
+            models = [*runtime.executor.catalog]
+            answer = peer.call("start", self._settings, runtime.pool.settings, models, self._address)
+            await answer_of(answer, lambda: [child.pid], START_LIMITS)
+        except BaseException:
+            await self._end(child, peer)
+            raise
+        return child, peer
+
+    async def _watch(self, child: Child, peer: Peer, vacated: asyncio.Event) -> None:
+        """Sets `vacated` once the follower needs a successor. One that is leaving is watched to its end."""
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(peer.closed.wait(), TICK_SECONDS)
+                answer = peer.call("wants_to_leave")
+                is_leaving = await answer_of(answer, lambda: [child.pid], HTTP_PROCESS_LIMITS)
+                if is_leaving and not (vacated.is_set() or self._is_draining):
+                    log.info("an HTTP process was told to stop; draining and replacing it")
+                    vacated.set()
+                    self._background.start(_dismiss(peer))
+        except StallError as error:
+            log.error("an HTTP process %s", error)
+        except PeerLostError:
+            pass
+        finally:
+            ending = await self._end(child, peer)
+            if not (vacated.is_set() or self._is_draining):
+                log.error("an HTTP process ended with %s; replacing it", ending)
+            vacated.set()
+
+    async def _end(self, child: Child, peer: Peer) -> str:
+        self._runtime.registry.mirrors.discard(peer)
+        peer.close()
+        return await child.end()
+
+    def _stand_in(self, listening: Sequence[socket.socket]) -> asyncio.Event | None:
+        """Serves a missing follower's sockets, which still get connections, until the event is set."""
+        stop = asyncio.Event()
+        try:
+            serving = self._listen([each.dup() for each in listening], stop)
+        except (OSError, errors.OpserveError):
+            return None
+        self._stand_ins[stop] = serving
+        serving.add_done_callback(lambda _: self._stand_ins.pop(stop))
+        return stop
+
+
+async def _dismiss(follower: Peer) -> None:
+    """Closing the connection ends the process."""
+    with contextlib.suppress(errors.OpserveError):
+        await follower.call("drain")
+    follower.close()

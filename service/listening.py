@@ -4,6 +4,7 @@ import asyncio
 import functools
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from starlette.types import ASGIApp
 
@@ -17,14 +18,14 @@ def listen(
     answer_grpc: Callable[[str, bytes], Awaitable[bytes]],
     sockets: Sequence[socket.socket],
     stop: asyncio.Event,
-) -> Awaitable[object]:
+) -> asyncio.Future[Any]:
     """Serves HTTP on the first socket, and gRPC on a second. The result ends once they have drained."""
     listeners = [Listener(front, app)]
     if len(sockets) > 1:
         from service.grpc.calls import route
-        from service.grpc.connection import Connection
+        from service.grpc.connection import GrpcConnection
 
-        protocol = functools.partial(Connection, route=functools.partial(route, answer_grpc))
+        protocol = functools.partial(GrpcConnection, route=functools.partial(route, answer_grpc))
         listeners.append(Listener(front, app, protocol=protocol))
         if tls := listeners[-1].config.ssl:
             tls.set_alpn_protocols(["h2"])

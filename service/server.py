@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib.util
 import json
 import logging
+import math
 import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Sequence
 
 from runtime import errors, host
@@ -23,18 +26,19 @@ from service.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# A wrapper that gets the same signal passes it on, and that is no second signal.
+_ECHO_SECONDS = 1.0
+_GRPC_MODULES = ("hpack", "grpc_health", "grpc_reflection")
+
 
 async def serve(settings: Settings) -> None:
     """Returns after SIGTERM or Ctrl-C, once all in flight is answered. A second signal does not wait."""
     stop, totals = asyncio.Event(), Totals()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: os._exit(1) if stop.is_set() else stop.set()
-        )
+    _stop_on_signals(stop)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     logs.configure(settings.log_format)
     async with contextlib.AsyncExitStack() as cleanup:
-        if settings.grpc_port is not None and not all(map(importlib.util.find_spec, ("zttp", "grpc_health"))):
+        if settings.grpc_port is not None and not all(map(importlib.util.find_spec, _GRPC_MODULES)):
             raise errors.InvalidError("--grpc-port needs opserve's 'grpc' extra")
         ports = [port for port in (settings.port, settings.grpc_port) if port is not None]
         bound = [[cleanup.enter_context(each) for each in _bind(settings, port)] for port in ports]
@@ -53,6 +57,20 @@ async def serve(settings: Settings) -> None:
             sockets,
             stop,
         )
+
+
+def _stop_on_signals(stop: asyncio.Event) -> None:
+    first_at = math.inf
+
+    def handle() -> None:
+        nonlocal first_at
+        if time.monotonic() > first_at + _ECHO_SECONDS:
+            os._exit(1)
+        first_at = min(first_at, time.monotonic())
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, handle)
 
 
 async def _listen(
@@ -78,9 +96,10 @@ async def _listen(
 
         return await Methods(front, runtime, totals).answer(path, payload)
 
-    serving = listen(front, app, answer_grpc, sockets[0], stop)
+    listen_here = functools.partial(listen, front, app, answer_grpc)
+    serving = listen_here(sockets[0], stop)
     with private_listener() as private:
-        followers = Followers(settings, runtime, address_of(private), answer_grpc)
+        followers = Followers(settings, runtime, address_of(private), answer_grpc, listen_here)
         if len(sockets) > 1:
             followers.start(sockets[1:])
             background.start(
@@ -107,16 +126,15 @@ def _bind(settings: Settings, port: int) -> list[socket.socket]:
     """One socket for each HTTP process; the kernel spreads connections among them."""
     try:
         family, *_, address = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)[0]
+        is_dual = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        create = functools.partial(socket.create_server, family=family, backlog=4096, dualstack_ipv6=is_dual)
         # Alone at first: a shared port would let a second server join this one unnoticed.
-        only = socket.create_server(address, family=family, backlog=4096)
+        only = create(address)
         if settings.runtime.feeders == 1:
             return [only]
         with only:
             address = only.getsockname()
-        return [
-            socket.create_server(address, family=family, backlog=4096, reuse_port=True)
-            for _ in range(settings.runtime.feeders)
-        ]
+        return [create(address, reuse_port=True) for _ in range(settings.runtime.feeders)]
     except OSError as error:
         raise errors.InvalidError(f"cannot listen on {settings.host}:{port}: {error.strerror}") from None
 

@@ -1,4 +1,4 @@
-"""The HTTP status of each error. gRPC and the metrics derive theirs from it."""
+"""The HTTP status of each error. The metrics label requests with it, for gRPC too."""
 
 from runtime import errors
 

@@ -81,7 +81,7 @@ class Sandbox:
             raise errors.DeadlineError(f"the engine did not finish within {seconds:g} s") from None
         except stalls.StallError as error:
             self._asleep_seconds[function] = 2 * limits.asleep_seconds
-            raise stalls.StallError(f"the process that reads the model {error}; try again") from None
+            raise errors.UnavailableError(f"the process that reads the model {error}; try again") from None
         finally:
             # A new template may have the descriptors or threads that this one lacked.
             if answer.cancelled() or isinstance(answer.exception(), errors.UnavailableError):

@@ -31,6 +31,10 @@ class Limits(NamedTuple):
     working_seconds: float
 
 
+# Imports may come from a slow volume.
+START_LIMITS = Limits(asleep_seconds=60, working_seconds=120)
+
+
 class Silence:
     """Accounts for the time in which one answer is owed.
 

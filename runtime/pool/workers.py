@@ -18,14 +18,13 @@ from runtime.devices.messages import Hosting, Opened, Status, WorkerSettings
 from runtime.ipc.frames import restore
 from runtime.ipc.peer import Peer, PeerLostError
 from runtime.ipc.process import Child, address_of, private_listener
-from runtime.ipc.stalls import TICK_SECONDS, Limits, Silence, StallError, answer_of
+from runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, Limits, Silence, StallError, answer_of
 from runtime.pool.pool import Endpoint
 from runtime.pool.quarantine import QUARANTINE_SECONDS
 from runtime.profiling.trace import RunTrace
 
 log = logging.getLogger(__name__)
 
-_START_LIMITS = Limits(asleep_seconds=60, working_seconds=120)
 _ASLEEP_SECONDS = 10.0
 _OPEN_SECONDS = 600.0
 _WAIT_FOR_START_SECONDS = 30.0
@@ -98,7 +97,7 @@ class WorkerProcess:
                 msgspec.structs.replace(each, eager=key in reopen) for key, each in self._hostings.items()
             ]
             answer = self.peer.call("start", self.settings, hostings)
-            self.status = restore(await answer_of(answer, lambda: [child.pid], _START_LIMITS), Status)
+            self.status = restore(await answer_of(answer, lambda: [child.pid], START_LIMITS), Status)
         except Exception as error:
             ending, failure = await self.stop(), errors.as_load_failure(error)
             if isinstance(failure, errors.ShortageError | StallError):

@@ -14,6 +14,14 @@ from service.protocol import descriptions
 
 route = Routes("server")
 
+LIVE_PATH = "/v2/health/live"
+
+
+def liveness(dead_reason: str | None) -> Response:
+    if dead_reason:
+        return json_response({"error": dead_reason, "live": False}, 503)
+    return json_response({"live": True})
+
 
 async def _totals(request: Request) -> Totals:
     totals: Totals = request.app.state.totals
@@ -33,9 +41,9 @@ async def server_metadata() -> Response:
     return json_response(descriptions.server())
 
 
-@route("GET", "/v2/health/live", Need.NOTHING)
-async def live() -> Response:
-    return json_response({"live": True})
+@route("GET", LIVE_PATH, Need.NOTHING)
+async def live(request: Request) -> Response:
+    return liveness(runtime_of(request).health.dead_reason())
 
 
 @route("GET", "/v2/health/ready", Need.NOTHING)

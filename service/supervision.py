@@ -1,0 +1,46 @@
+"""A follower's watch on the supervisor, so that no caller waits for one that has stalled."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+from runtime.errors import UnavailableError
+from runtime.ipc.peer import Peer
+from runtime.ipc.stalls import Limits, StallError, answer_of
+
+# An HTTP process never sleeps on its loop, but decoding the largest requests keeps it busy for long.
+HTTP_PROCESS_LIMITS = Limits(asleep_seconds=10, working_seconds=120)
+
+
+class Supervision:
+    def __init__(self, supervisor: Peer) -> None:
+        self._supervisor = supervisor
+        self._stall: str | None = None
+        self._waits: set[asyncio.Timeout] = set()
+
+    async def check(self) -> None:
+        """Called every second."""
+        try:
+            await answer_of(self._supervisor.call("dead_reason"), lambda: [os.getppid()], HTTP_PROCESS_LIMITS)
+        except StallError as error:
+            self._stall = f"the supervising process {error}"
+            while self._waits:
+                self._waits.pop().reschedule(0)
+        else:
+            self._stall = None
+
+    @contextlib.asynccontextmanager
+    async def unless_stalled(self) -> AsyncIterator[None]:
+        """Ends the block with an UnavailableError as soon as the supervisor is found to have stalled."""
+        if self._stall:
+            raise UnavailableError(self._stall)
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.discard(wait)
+        except TimeoutError:
+            raise UnavailableError(self._stall or "the supervising process did not answer") from None
