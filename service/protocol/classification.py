@@ -31,7 +31,7 @@ def outputs_to_compute(binder: Binder, request: InferRequest) -> tuple[str, ...]
 
 
 def classify(
-    binder: Binder, outputs: list[Tensor], counts: Mapping[str, int], requested: Sequence[str] = ()
+    binder: Binder, outputs: list[Tensor], counts: Mapping[str, int], requested: Sequence[str]
 ) -> list[Tensor]:
     """The `requested` outputs, with the top classes in place of those that have a count."""
     by_name = {each.name: each for each in outputs}
@@ -43,11 +43,7 @@ def classify(
             tensor, counts[tensor.name], spec.labels, binder.has_batch_axis_first(tensor), indices
         )
 
-    return [
-        classes_of(each) if each.name in counts else each
-        for each in outputs
-        if not requested or each.name in requested
-    ]
+    return [classes_of(each) if each.name in counts else each for each in outputs if each.name in requested]
 
 
 def top_classes(

@@ -4,6 +4,7 @@ import functools
 from importlib import metadata
 from typing import Any
 
+from runtime.allowance import Allowance
 from runtime.errors import OpserveError
 from runtime.models.loading import Version
 from runtime.models.model import Model
@@ -24,6 +25,9 @@ EXTENSIONS = (
     "parameters",
     "statistics",
 )
+# Anyone may ask whether a model is ready, and each look in the store is a billed request on S3. Beyond this
+# allowance, a model that another replica has stored is found by the poll of the store, within a second.
+_store_looks = Allowance(burst=5, interval_seconds=2)
 
 
 @functools.cache
@@ -61,7 +65,7 @@ def _tensor(spec: TensorSpec) -> Description:
 async def unready_reason(runtime: Runtime, name: str, number: int | None) -> OpserveError | None:
     name = runtime.library.spelled(name)
     try:
-        if not runtime.registry.versions(name):
+        if not runtime.registry.versions(name) and _store_looks.take():
             await runtime.find(name, number)
         runtime.health.check(version := runtime.registry.loaded(name, number))
         pipeline = version.base.pipeline

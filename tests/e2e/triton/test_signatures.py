@@ -57,6 +57,12 @@ def test_scalars_are_listed_with_sizes_of_one(client, served, name, dims):
     )
 
 
+def test_a_scalar_output_of_undeclared_rank_comes_in_its_listed_shape(served, name):
+    model = parse("(float[N] x, int64[M] to) => (float[] y) { y = Reshape(x, to) }")
+    served.upload(name, archive(model, 'output { name: "y" dims: 1 }'))
+    assert served.infer(name, {"x": np.float32([4]), "to": np.int64([])})["y"].tolist() == [4]
+
+
 @pytest.mark.parametrize(
     ("model", "config"),
     [
