@@ -93,8 +93,8 @@ def merge(
 ) -> dict[str, Array]:
     """The inputs of one run. Each request lists the same inputs in the same order.
 
-    With `length`, shorter requests are padded with zeros. Up to `filled_to` rows, the last row is repeated:
-    unlike zeros, it is known to be valid.
+    With `length`, shorter requests are padded with zeros or empty strings. Up to `filled_to` rows, the last
+    row is repeated: unlike zeros, it is known to be valid.
     """
     shapes = merged_shapes(plan, requests, length, filled_to)
     feeds = {each.name: np.empty(shapes[each.name], DTYPES[each.datatype]) for each in requests[0]}
@@ -195,8 +195,9 @@ def _span(array: Array, axis: int, start: int, count: int) -> Array:
 
 
 def _copy_padded(merged: Array, column: Sequence[Tensor], axis: int, length_axis: int) -> None:
-    merged[...] = 0
-    if (axis, length_axis) == (0, 1):
+    is_text = merged.dtype.kind == "O"
+    merged[...] = "" if is_text else 0
+    if (axis, length_axis) == (0, 1) and not is_text:
         lengths = np.repeat([each.shape[1] for each in column], [each.shape[0] for each in column])
         values = np.frombuffer(b"".join([each.data for each in column]), merged.dtype)
         merged[np.arange(merged.shape[1]) < lengths[:, None]] = values.reshape(

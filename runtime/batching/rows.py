@@ -4,14 +4,18 @@ import msgspec
 
 
 class PadPlan(msgspec.Struct, frozen=True):
-    """How requests of different lengths may be padded with zeros to share a run.
+    """How requests of different lengths may be padded to share a run.
 
+    Where each row of `mask` is ones and then zeros, no output depends on how many zeros there are, nor
+    on what the other inputs hold under them, except at those very positions of an output's length axis.
     The axes are the length axis of each tensor that has one; `mask` is among the inputs.
     """
 
     mask: str
     input_axes: dict[str, int]
     output_axes: dict[str, int]
+    # Whether a trial has borne the proof out. Nothing is padded until then.
+    confirmed: bool = False
 
 
 class RowPlan(msgspec.Struct, frozen=True):
@@ -30,3 +34,9 @@ class RowPlan(msgspec.Struct, frozen=True):
     # The batch size that the export hard-wired, if any.
     fixed_rows: int | None = None
     padding: PadPlan | None = None
+    # Why there is no `padding`, although rows are independent.
+    padding_refusal: str = ""
+
+    @property
+    def pads(self) -> bool:
+        return self.padding is not None and self.padding.confirmed

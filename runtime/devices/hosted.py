@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.batching import merging
-from runtime.batching.confirmation import Sampler
+from runtime.batching.sampler import Sampler
 from runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, ModelQueue, Work
 from runtime.devices.engine import Engine
 from runtime.devices.messages import Hosting, Job, Result
-from runtime.errors import TooLargeError
+from runtime.errors import InvalidError, TooLargeError
 from runtime.tensors import Array, StoredTensor, Tensor, form_of
 
 MAX_REPLY_BYTES = 2 << 30
@@ -53,9 +53,10 @@ class Hosted:
         self.plan = hosting.model.rows
         self.queue: ModelQueue[Job] = ModelQueue()
         self.engine: Engine | None = None
-        self.loading = False
         self.in_flight = 0
         self.used_at = self.opened_at = self.sampled_at = 0.0
+        self.sampler: Sampler | None = None
+        self.is_on_trial = False
         self._forms: dict[Hashable, _Form] = {}
         self.update(hosting)
 
@@ -71,8 +72,10 @@ class Hosted:
     def update(self, hosting: Hosting) -> None:
         model = hosting.model
         self.hosting = hosting
-        self.sampler = Sampler(self.plan) if model.rows.independent and not model.confirmed else None
-        self._padding = model.rows.padding if model.confirmed and not model.rows.fixed_rows else None
+        plan = model.rows
+        is_settled = model.confirmed and (plan.pads or not plan.padding)
+        self.sampler = (self.sampler or Sampler(self.plan)) if plan.independent and not is_settled else None
+        self._padding = plan.padding if plan.pads else None
         self.use(self.engine)
 
     def use(self, engine: Engine | None) -> None:
@@ -89,7 +92,8 @@ class Hosted:
         form = self._forms.get(signature) or self._learn(signature, job)
         if form.rows is None:
             return self.queue.lane(job.priority, job.priority or math.inf, divisible=False), Work(job, 1, now)
-        length = self._padding and merging.is_paddable(self._padding, inputs[form.mask_input]) and form.length
+        padding = form.length and self._padding
+        length = padding and merging.is_paddable(padding, inputs[form.mask_input]) and form.length
         key = form.padded_key if length else form.lane_key
         if form.shared_inputs:
             key = key, _digest(inputs, form.shared_inputs)
@@ -109,7 +113,7 @@ class Hosted:
         seconds = lane.unit_seconds * batch.rows * batch.length if lane.divisible else 0.0
         is_as_it_came = len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows
         if is_as_it_came and not (is_resizable and engine.is_worth_staging()):
-            feeds = {each.name: each.array() for each in first.inputs}
+            feeds = _feeds(first.inputs)
             return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
         requests = [self._piece(work) if work.is_cut else work.job.inputs for work in pieces]
         rows = [work.rows for work in pieces]
@@ -117,7 +121,13 @@ class Hosted:
         staged = engine.stage(plan, requests, length if lengths else None, filled_to)
 
         def execute(options: Any) -> list[list[Tensor]]:
-            outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows, seconds))
+            try:
+                outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows, seconds))
+            except InvalidError:
+                if not lengths or len(pieces) > 1 or length == lengths[0]:
+                    raise
+                # A device pads even a lone request, and the added positions may be what the model refused.
+                return [_whole(engine.run(_feeds(requests[0]), first.outputs, options, batch.rows, seconds))]
             return merging.split(plan, outputs, rows, lengths, filled_to)
 
         return execute
@@ -148,7 +158,7 @@ class Hosted:
         job = work.job
         if job.progress is None:
             rows = merging.count_rows(self.plan, {each.name: each.shape for each in job.inputs})
-            job.progress = Progress({each.name: each.array() for each in job.inputs}, rows or 0)
+            job.progress = Progress(_feeds(job.inputs), rows or 0)
         return merging.take_rows(self.plan, job.progress.arrays, work.start, work.rows)
 
     def _learn(self, signature: Hashable, job: Job) -> _Form:
@@ -171,13 +181,16 @@ class Hosted:
         shapes = {each.name: each.shape for each in job.inputs}
         shared = tuple(index for index, name in enumerate(shapes) if axes.get(name) is None)
         rows, length, mask_input = merging.count_rows(self.plan, shapes), None, 0
-        if padding := self.plan.padding:
-            length = merging.common_length(padding, shapes)
-            # With a mask of another length than its tokens, a lookup could reach into a neighbour's row.
-            rows, mask_input = (rows, list(shapes).index(padding.mask)) if length else (None, 0)
+        # A request whose lists differ in length is not padded, and merges with others of its shapes.
+        if (padding := self.plan.padding) and (length := merging.common_length(padding, shapes)):
+            mask_input = list(shapes).index(padding.mask)
         form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input)
         self._forms[signature] = form
         return form
+
+
+def _feeds(inputs: list[Tensor]) -> dict[str, Array]:
+    return {each.name: each.array() for each in inputs}
 
 
 def _digest(inputs: list[Tensor], places: tuple[int, ...]) -> bytes:

@@ -3,54 +3,63 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from runtime.batching import merging
-from runtime.batching.confirmation import TRIAL_ROWS, Sampler, confirm
+from runtime.batching.confirmation import TRIAL_ROWS, confirm
 from runtime.batching.rows import RowPlan
+from runtime.batching.sampler import Sampler
 from runtime.devices.device import Device
 from runtime.devices.session import Session, run_options
-from runtime.errors import InvalidError
+from runtime.errors import DeadlineError, InvalidError, UnavailableError, overdue
 from runtime.models import examples
 from runtime.models.facts import Trial
 from runtime.models.model import Model
-from runtime.tensors import Array, StoredTensor, Tensor, TensorSpec
+from runtime.tensors import FLOATS, Array, StoredTensor, Tensor, TensorSpec
 
 # Made-up inputs can send a loop on for ever, so they get little time.
 _GUESS_SECONDS = 2
+_INTERRUPTIONS = (DeadlineError, UnavailableError)
 
 
 def try_example(model: Model, device: Device, example: list[Tensor], seconds: float) -> Trial:
     """`example` is in the model's own shapes."""
     session = Session(Path(model.path), device, bfloat16_outputs=model.bfloat16_outputs)
-    return _try(session, model.rows, example, seconds)
+    feeds = as_one_run(model.rows, example)
+    _run(session, feeds, seconds)
+    return Trial(_stored(feeds), _judge(session, model.rows, example, seconds))
 
 
 def try_guesses(session: Session, inputs: tuple[TensorSpec, ...], plan: RowPlan) -> Trial:
     began = time.monotonic()
     for guess in examples.guesses(inputs, plan, TRIAL_ROWS if plan.independent else 1):
         try:
-            return _try(session, plan, guess, _GUESS_SECONDS, keep_rows=1)
-        except InvalidError:
+            feeds = as_one_run(plan, guess, keep_rows=1)
+            outputs = _run(session, feeds, _GUESS_SECONDS).values()
+        except (InvalidError, *_INTERRUPTIONS):
             if time.monotonic() - began > _GUESS_SECONDS:
                 break
+            continue
+        # NaN shows nothing, and mostly comes from the root or logarithm of a negative guess.
+        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs):
+            guess = [Tensor.of(e.name, np.abs(e.array())) if e.datatype in FLOATS else e for e in guess]
+        return Trial(_stored(feeds), _judge(session, plan, guess, _GUESS_SECONDS))
     return Trial()
 
 
-def _try(
-    session: Session, plan: RowPlan, request: list[Tensor], seconds: float, keep_rows: int | None = None
-) -> Trial:
-    def run(feeds: dict[str, Array]) -> dict[str, Array]:
-        with _time_limit(seconds) as options:
-            return session.run(feeds, None, options)
-
-    feeds = as_one_run(plan, request, keep_rows)
-    run(feeds)
+def _judge(session: Session, plan: RowPlan, request: list[Tensor], seconds: float) -> RowPlan | None:
+    """The verdict of a trial on the request's rows. Without one, workers try again on real requests."""
     rows = Sampler(plan).offer(request) if plan.independent else None
-    warm_up = [StoredTensor.copy(Tensor.of(name, array)) for name, array in feeds.items()]
-    return Trial(warm_up, confirm(run, plan, rows) if rows else None)
+    try:
+        return confirm(lambda feeds: _run(session, feeds, seconds), plan, rows) if rows else None
+    except _INTERRUPTIONS:
+        return None
+
+
+def _stored(feeds: dict[str, Array]) -> list[StoredTensor]:
+    return [StoredTensor.copy(Tensor.of(name, array)) for name, array in feeds.items()]
 
 
 def as_one_run(plan: RowPlan, request: list[Tensor], keep_rows: int | None = None) -> dict[str, Array]:
@@ -63,15 +72,18 @@ def as_one_run(plan: RowPlan, request: list[Tensor], keep_rows: int | None = Non
     return merging.merge(plan, [kept], None, plan.fixed_rows or 0)
 
 
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[object]:
-    """Stops a run between nodes, and if a single node overstays, ends the sandbox."""
+def _run(session: Session, feeds: dict[str, Array], seconds: float) -> dict[str, Array]:
+    """Stops a slow run between nodes, and if a single node overstays, ends the sandbox."""
     options = run_options()
     timer = threading.Timer(seconds, setattr, (options, "terminate", True))
     timer.start()
     signal.setitimer(signal.ITIMER_REAL, 3 * seconds)
     try:
-        yield options
+        return session.run(feeds, None, options)
+    except InvalidError:
+        if options.terminate:
+            raise overdue(seconds) from None
+        raise
     finally:
         timer.cancel()
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnx
 from msgspec.structs import replace
@@ -20,8 +21,11 @@ _MAX_HYPOTHESES = 32
 _SEARCH_VISITS = 10_000
 
 
-def prove(model: onnx.ModelProto) -> RowPlan:
-    """Decide from the graph alone whether requests may share a run. Never raises."""
+def prove(model: onnx.ModelProto, path: Path | None = None) -> RowPlan:
+    """Decide from the graph alone whether requests may share a run. Never raises.
+
+    `path` is the model's file, beside which the proof of padding finds weights that are not loaded.
+    """
     try:
         return _search(model)
     except (Refusal, TooLarge) as refusal:
@@ -44,7 +48,7 @@ def _search(model: onnx.ModelProto) -> RowPlan:
                 break
         else:
             plan = RowPlan(True, "every node keeps rows apart", hypothesis.axes, axes, hypothesis.fixed_rows)
-            return replace(plan, padding=plan_padding(interpreter, inputs, plan))
+            return plan if plan.fixed_rows else replace(plan, padding=plan_padding(interpreter, inputs, plan))
     if not refused:
         raise Refusal("no input has a batch axis")
     hypothesis, reason = refused[0]
