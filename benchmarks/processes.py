@@ -58,9 +58,10 @@ def running(
     env: Mapping[str, str] | None = None,
     cwd: Path = ROOT,
     start_seconds: float = 600,
+    log_path: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Runs `command` for the length of the block, which begins once `ready()` holds."""
-    with tempfile.TemporaryFile() as log:
+    with log_path.open("w+b") if log_path else tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             pinned(command),
             env={**os.environ, **(env or {})},
@@ -89,9 +90,11 @@ def running(
 
 
 @contextmanager
-def opserve(*arguments: object, cores: Sequence[int] = ()) -> Iterator[Server]:
+def opserve(
+    *arguments: object, cores: Sequence[int] = (), grpc: bool = False, log_path: Path | None = None
+) -> Iterator[Server]:
     """`opserve serve` on the CPU, with an empty store and otherwise default settings."""
-    (port,) = free_ports(1)
+    port, grpc_port = free_ports(2)
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as store:
         serve = [
@@ -105,6 +108,8 @@ def opserve(*arguments: object, cores: Sequence[int] = ()) -> Iterator[Server]:
             store,
             "--devices",
             "cpu",
+            *(("--grpc-port", grpc_port) if grpc else ()),
         ]
-        with running(pinned([*serve, *arguments], cores), answers(f"{url}/v2/health/ready")) as process:
-            yield Server(url, metrics_url=f"{url}/metrics", pid=process.pid)
+        ready = answers(f"{url}/v2/health/ready")
+        with running(pinned([*serve, *arguments], cores), ready, log_path=log_path) as process:
+            yield Server(url, f"127.0.0.1:{grpc_port}" if grpc else "", f"{url}/metrics", process.pid)

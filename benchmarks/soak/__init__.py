@@ -1,0 +1,1 @@
+"""Every kind of traffic and of disturbance at once, with each answer checked. See docs/soak.md."""
