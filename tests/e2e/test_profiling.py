@@ -114,6 +114,8 @@ def test_a_measurement_is_never_shown_as_live_traffic(server, name):
 def test_versions_are_compared_on_equal_shapes_or_not_at_all(server, name):
     for shape in ((1, 8), (512, 8), (1, 64), (1, 8)):
         version = server.upload(name, models.plus(1))["version"]
+        # On a slow host the measured cost would split the large request.
+        server.batching(name, max_batch_size=512)
         sampled(server, f"{name}/versions/{version}", {"x": models.floats(*shape)})
     path = f"/v2/models/{name}/profile"
     alike, larger, longer = (server.json(f"{path}?compare={each}")["comparison"] for each in (1, 2, 3))
