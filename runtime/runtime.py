@@ -32,7 +32,7 @@ from runtime.pool.workers import DeviceWorkers
 from runtime.profiling.profiler import Profiler
 from runtime.profiling.trace import RunTrace
 from runtime.request import DEFAULT_OPTIONS, Answer
-from runtime.scratch import Scratch
+from runtime.scratch import Scratch, remove_abandoned
 from runtime.store.store import Store
 from runtime.tensors import Array, Tensor
 
@@ -152,6 +152,7 @@ class Runtime:
             defer(part.stop)
         self.folders.claim()
         await store.check_format()
+        self._background.start(asyncio.to_thread(remove_abandoned))
         self._background.every(_POLL_SECONDS, work.tidy)
         self._background.start(self._load_and_watch(store))
 
@@ -165,6 +166,8 @@ class Runtime:
                 if self.store_sync.is_up
                 else "the store cannot be reached"
             )
+        if self.pool.is_cut_off():
+            return "no worker can be reached"
         return self.health.unready_reason()
 
     async def find(self, name: str, number: int | None = None) -> Version:

@@ -5,6 +5,7 @@ The folder is in TMPDIR, where cleaners delete what looks old. The files of a ke
 
 import asyncio
 import contextlib
+import fcntl
 import itertools
 import logging
 import os
@@ -24,12 +25,13 @@ log = logging.getLogger(__name__)
 
 # The pause between routine checks grows with the folders to check, which keeps their cost small.
 _PAUSE_SECONDS_PER_FOLDER = 0.0005
+_PREFIX, _MARKER = "opserve-", "in-use"
 _by_root: weakref.WeakValueDictionary[Path, "Scratch"] = weakref.WeakValueDictionary()
 
 
 class Scratch:
     def __init__(self) -> None:
-        self.root = Path(tempfile.mkdtemp(prefix="opserve-"))
+        self.root = Path(tempfile.mkdtemp(prefix=_PREFIX))
         # How often files were found to be gone.
         self.losses = 0
         # The kept folders that lack files which could not be put back yet, each with the time of the loss.
@@ -40,8 +42,8 @@ class Scratch:
         self._turn = asyncio.Lock()
         self._check_due = 0.0
         # If this file is gone, so may be those of the folders that are still being filled.
-        self._marker = self.root / "in-use"
-        self._marker.touch()
+        self._marker = self.root / _MARKER
+        self._lock = self._mark()
         self._first_intact = 0
         _by_root[self.root] = self
         # Its input closes however this process ends, SIGKILL included.
@@ -122,6 +124,7 @@ class Scratch:
 
     def close(self) -> None:
         self._janitor.communicate()
+        os.close(self._lock)
         shutil.rmtree(self.root, ignore_errors=True)  # In case someone has killed the janitor.
 
     def _mend_root(self) -> None:
@@ -133,7 +136,16 @@ class Scratch:
         self._first_intact, self._check_due = next(self._numbers), 0.0
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         self._check_private()
-        self._marker.touch()
+        stale, self._lock = self._lock, self._mark()
+        os.close(stale)
+
+    def _mark(self) -> int:
+        """Makes the marker, locked from the moment that it has its name. Returns the lock's descriptor."""
+        descriptor, path = tempfile.mkstemp(dir=self.root)
+        with contextlib.suppress(OSError):  # Where there are no locks, no server can take this one either.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.replace(path, self._marker)
+        return descriptor
 
     def _check_private(self) -> None:
         """Once the folder has been deleted, any user can make one of its name."""
@@ -154,6 +166,16 @@ class Scratch:
 async def remove(folder: Path) -> None:
     """Removes what `new_folder` made."""
     await asyncio.shield(_by_root[folder.parent]._remove(folder))
+
+
+def remove_abandoned() -> None:
+    """Removes the folders of servers that were killed along with their janitors, as in a container."""
+    for marker in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_MARKER}"):
+        with contextlib.suppress(OSError):
+            if marker.parent.lstat().st_uid == os.geteuid():
+                with marker.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(marker.parent)
 
 
 def lost_files() -> errors.ShortageError:

@@ -101,13 +101,13 @@ class Follower:
 
     async def _answer_grpc(self, path: str, payload: bytes) -> bytes:
         async with self._supervision.unless_stalled():
-            return bytes(await self._supervisor.call("answer_grpc", path, payload))
+            return bytes(await self._supervisor.ask("answer_grpc", path, payload))
 
     async def _look_up(self, name: str, number: int | None) -> None:
         async with self._supervision.unless_stalled():
-            await self._supervisor.call("look_up", name, number)
+            await self._supervisor.ask("look_up", name, number)
 
     async def _forward(
         self, name: str, number: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options
     ) -> Answer:
-        return restore(await self._supervisor.call("infer", name, number, inputs, outputs, options), Answer)
+        return restore(await self._supervisor.ask("infer", name, number, inputs, outputs, options), Answer)

@@ -46,8 +46,10 @@ class WorkerProcess:
         listener: Listener,
         hostings: dict[int, Hosting],
         environment: Mapping[str, str],
+        lender: "WorkerProcess | None" = None,
     ) -> None:
-        self._environment = environment
+        """A spare's `lender` is the main worker, whose memory budget it shares."""
+        self._environment, self._lender = environment, lender
         self.settings = settings
         self.device = settings.device
         self.socket = private_listener()
@@ -86,6 +88,17 @@ class WorkerProcess:
     async def put_back(self, key: int) -> None:
         await self._listener.put_back(key)
 
+    async def borrow(self, keys: list[int]) -> None:
+        """Called by a spare with the models that it holds or is opening. Returns once they have room."""
+        if self._lender and (peer := self._lender.note_loan(keys)):
+            with contextlib.suppress(PeerLostError):  # Its replacement starts with the loan.
+                await peer.call("lend", keys)
+
+    def note_loan(self, keys: list[int]) -> Peer | None:
+        """Remembers the loan for the next start. Returns the running worker, which must be told."""
+        self.settings = msgspec.structs.replace(self.settings, lent=tuple(keys))
+        return self.peer
+
     async def start(self, reopen: Sequence[int] = ()) -> None:
         name = self.device.name
         try:
@@ -113,7 +126,10 @@ class WorkerProcess:
     async def stop(self) -> str:
         self._up.clear()
         child, self.child, self.peer = self.child, None, None
-        return await child.end() if child else ""
+        ending = await child.end() if child else ""
+        if self._lender and (peer := self._lender.note_loan([])):
+            peer.notify("lend", [])
+        return ending
 
     async def call(self, method: str, *arguments: object) -> object:
         """Waits out one replacement of the worker."""
@@ -179,7 +195,7 @@ class WorkerProcess:
                         raise
                     continue
                 self._short_since = None
-                if getattr(self.status, "is_loop_late", False):
+                if self.status.is_loop_late:
                     loop_silence.tick(pids)
                 else:
                     loop_silence = Silence(loop_limits)
@@ -201,8 +217,8 @@ class DeviceWorkers:
         self.device = settings.device
         self.hostings: dict[int, Hosting] = {}
         self.main = WorkerProcess(settings, listener, self.hostings, environment)
-        unprofiled = msgspec.structs.replace(settings, profile_interval_seconds=0)
-        self._spare = WorkerProcess(unprofiled, listener, self.hostings, environment)
+        spare = msgspec.structs.replace(settings, profile_interval_seconds=0, is_spare=True)
+        self._spare = WorkerProcess(spare, listener, self.hostings, environment, self.main)
         self._background = Background()
         self.endpoint = Endpoint(
             self.device.name, address_of(self.main.socket), address_of(self._spare.socket)

@@ -1,8 +1,10 @@
 """The working folder under a cleaner."""
 
 import asyncio
+import contextlib
 import os
 import shutil
+import tempfile
 
 import psutil
 import pytest
@@ -70,3 +72,14 @@ def test_nothing_is_written_through_a_link_in_the_folders_place(work, tmp_path):
 
     asyncio.run(main())
     assert not any(tmp_path.iterdir())
+
+
+def test_only_the_folders_of_dead_servers_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with contextlib.closing(scratch.Scratch()) as living:
+        shutil.rmtree(living.root)
+        filled(living)
+        shutil.copytree(living.root, tmp_path / "opserve-dead")
+        (other := tmp_path / "opserve-notes").mkdir()
+        scratch.remove_abandoned()
+        assert set(tmp_path.iterdir()) == {living.root, other}

@@ -30,8 +30,9 @@ def tick(silence, pid, times):
 
 def test_a_stopped_process_has_stalled_whatever_the_limits():
     with process("stopped", "sleep", "60", then=signal.SIGSTOP) as pid:
+        tick(silence := Silence(Limits(1000, 1000)), pid, 2)
         with pytest.raises(StallError, match="stopped"):
-            tick(Silence(Limits(1000, 1000)), pid, 3)
+            tick(silence, pid, 1)
 
 
 def test_a_sleeping_process_has_stalled_at_its_limit():

@@ -5,7 +5,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from runtime import errors
 from service.access import Need
-from service.http.bodies import front_of, json_response
+from service.http.bodies import compressed_response, front_of, json_response
 from service.http.routes.common import Routes, runtime_of, target_of
 from service.metrics.exposition import Scrape
 from service.metrics.statistics import statistics
@@ -104,7 +104,7 @@ async def devices(request: Request) -> Response:
 @route("GET", "/metrics", Need.API)
 async def metrics(request: Request) -> Response:
     scrape = Scrape(runtime_of(request), await _totals(request))
-    return Response(scrape.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return await compressed_response(request, scrape.render(), CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @route("GET", "M/stats", Need.API)
