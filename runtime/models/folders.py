@@ -167,8 +167,8 @@ class Folders:
             for folder in unused:
                 await scratch.remove(folder)
         if failure:
-            kind = errors.InvalidError if isinstance(failure, errors.NotFoundError) else type(failure)
-            raise errors.unpack((kind.__name__, f"failed to load '{name}': {failure}"))
+            kind = "InvalidError" if isinstance(failure, errors.NotFoundError) else errors.pack(failure)[0]
+            raise errors.unpack((kind, f"failed to load '{name}': {failure}"))
 
     async def _restore(self, name: str, failures: dict[int, errors.OpserveError | None]) -> None:
         """What a request brought has failed, which is no fault of the model that was there."""

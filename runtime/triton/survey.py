@@ -33,9 +33,11 @@ class Survey:
     def _walk_all(self) -> Iterator[None]:
         found: dict[str, Path] = {}
         waiting = deque((str(path), os.path.realpath(path), path) for path in self._paths)
+        # Links come last, so that a folder is known by its own name and not as `latest`.
+        linked: deque[tuple[str, str, Path]] = deque()
         visited = {self._skipped}
-        while waiting:
-            folder, real, root = waiting.popleft()
+        while waiting or linked:
+            folder, real, root = (waiting or linked).popleft()
             if real in visited:
                 continue
             visited.add(real)
@@ -47,7 +49,7 @@ class Survey:
                         if entry.name in _SKIPPED or entry.name.startswith("._"):
                             continue
                         if below := _real_folder(entry, real):
-                            waiting.append((entry.path, below, root))
+                            (linked if entry.is_symlink() else waiting).append((entry.path, below, root))
                         elif is_model_name(entry.name):
                             found[entry.path] = self.found[entry.path] = root
             except PermissionError:

@@ -146,6 +146,7 @@ def test_uploads_in_either_spelling_are_one_model(untidy, name):
     assert amount(untidy, name) == amount(untidy, decomposed) == 1
 
 
+@pytest.mark.slow
 def test_stored_names_that_are_not_composed_stay_reachable():
     """The first release took Hangul in either spelling, and kept the two apart."""
     alone, twin = (unicodedata.normalize("NFD", each) for each in ("모델", "한글"))
