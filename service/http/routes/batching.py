@@ -33,7 +33,7 @@ def _report(model: Model) -> BatchingReport:
         **msgspec.structs.asdict(model.batching),
         merging=merging,
         reason=reason,
-        padding=merging and model.confirmed and model.rows.padding is not None,
+        padding=merging and model.rows.pads,
         fixed_batch_size=model.rows.fixed_rows,
     )
 
