@@ -15,6 +15,9 @@ from service.progress import MIN_PROGRESS_BYTES, Progress
 
 # A stream may be silent for days, so only the kernel's probes can tell that its client's host is gone.
 _PROBE_AFTER_SECONDS = 120
+# A client may take minutes to work through the replies that it has buffered, and seems to read nothing
+# meanwhile. Such paused calls are reset only when those of this process hold more than this together.
+_MAX_PAUSED_BYTES = 128 << 20
 
 # Makes the call that a stream's headers ask for, or raises why not. It runs before any message is taken in.
 Router = Callable[["GrpcConnection", int, Mapping[str, str]], Rpc]
@@ -22,6 +25,8 @@ Router = Callable[["GrpcConnection", int, Mapping[str, str]], Rpc]
 
 class GrpcConnection(Http2Connection):
     """uvicorn's server drains it as it does its own connections, through `retire` and `shutdown`."""
+
+    _all_paused_bytes = 0
 
     def __init__(self, front: Front, route: Router, server_state: ServerState, **_: Any) -> None:
         super().__init__()
@@ -31,7 +36,7 @@ class GrpcConnection(Http2Connection):
         self._route = route
         self._connections = cast(set["GrpcConnection"], server_state.connections)
         self._progress = Progress(front.settings.client_timeout_seconds)
-        self._buffered_bytes = 0
+        self._buffered_bytes = self._paused_bytes = 0
         self._is_shutting_down = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -45,6 +50,7 @@ class GrpcConnection(Http2Connection):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
+        self._count_paused(-self._paused_bytes)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -87,20 +93,32 @@ class GrpcConnection(Http2Connection):
     def check_progress(self, now: float) -> None:
         """Called every second. Drops a client that stalls within a message or in reading, or stays idle."""
         is_awaited = bool(self.transport.get_write_buffer_size())
+        self._count_paused(-self._paused_bytes)
         for call in list(self._calls.values()):
-            self._check_reading(call, now)
+            if self._is_paused(call, now):
+                self._keep_or_reset(call)
             is_awaited |= call.is_within_message() or bool(call.unsent_bytes and not self.send_window_bytes)
         if self._progress.is_overdue(now, is_awaited, bool(self._calls) and not is_awaited):
             self.transport.abort() if is_awaited else self.leave_soon()
 
-    def _check_reading(self, call: Rpc, now: float) -> None:
-        """Resets a call whose replies are not read. The connection's other calls go on."""
+    def _is_paused(self, call: Rpc, now: float) -> bool:
+        """Whether the client has left the call's replies unread for the client timeout."""
         if not call.unsent_bytes or call.send_window_bytes > 0:
             call.reading = None
-        elif call.reading is None:
-            call.reading = Progress(self.front.settings.client_timeout_seconds)
-        elif call.reading.is_overdue(now, is_awaited=True, is_excused=False):
+            return False
+        call.reading = call.reading or Progress(self.front.settings.client_timeout_seconds)
+        return call.reading.is_overdue(now, is_awaited=True, is_excused=False)
+
+    def _keep_or_reset(self, call: Rpc) -> None:
+        held_bytes = call.unsent_bytes + call.counted_bytes
+        if self._is_shutting_down or GrpcConnection._all_paused_bytes + held_bytes > _MAX_PAUSED_BYTES:
             self.reset(call, Reason.CANCEL)
+        else:
+            self._count_paused(held_bytes)
+
+    def _count_paused(self, change_bytes: int) -> None:
+        self._paused_bytes += change_bytes
+        GrpcConnection._all_paused_bytes += change_bytes
 
 
 Connection = GrpcConnection

@@ -129,21 +129,22 @@ class Inference(Call[list[Buffer]]):
         message, raw = self._message, self._raw or self._message.raw_input_contents
         self._message, self._raw = None, ()  # The queue's bounds count only the decoded tensors.
         check_counts(len(message.inputs), len(message.outputs))
-        inputs, input_parameters = [], {}
-        for each in message.inputs:
+        # Slicing one of protobuf's lists is much faster than iterating over it.
+        given, inputs, input_parameters = message.inputs[:], [], {}
+        for each in given:
             if each.parameters:
                 input_parameters[each.name] = parameters_of(each.parameters)
                 refuse_shared_memory(each.name, input_parameters[each.name])
-        if raw and len(raw) != len(message.inputs):
-            raise InvalidError(f"raw_input_contents has {len(raw)} entries for {len(message.inputs)} inputs")
-        for index, each in enumerate(message.inputs):
-            if raw and each.contents.ByteSize():
+        if raw and len(raw) != len(given):
+            raise InvalidError(f"raw_input_contents has {len(raw)} entries for {len(given)} inputs")
+        for index, each in enumerate(given):
+            if raw and each.HasField("contents") and each.contents.ByteSize():
                 raise InvalidError(
                     f"input '{each.name}' has contents, which cannot be mixed with raw_input_contents"
                 )
             inputs.append(
                 from_binary(
-                    each.name, each.datatype, tuple(each.shape), raw[index] if raw else _contents(each)
+                    each.name, each.datatype, tuple(each.shape[:]), raw[index] if raw else _contents(each)
                 )
             )
         if not (input_parameters or message.outputs or message.parameters):

@@ -36,11 +36,11 @@ class Rpc(Stream):
     """A subclass hears of the call's messages, and answers with `send` and `finish`."""
 
     __slots__ = (
-        "_counted_bytes",
         "_has_replied",
         "_inflating",
         "_input",
         "_timer",
+        "counted_bytes",
         "headers",
         "is_finished",
         "reading",
@@ -55,7 +55,8 @@ class Rpc(Stream):
         self.reading: Progress | None = None
         # What has come and is not yet taken as a message. None once the last message has been taken.
         self._input: bytearray | None = bytearray()
-        self._counted_bytes = 0
+        # That input, and a message that is being inflated.
+        self.counted_bytes = 0
         self._inflating: asyncio.Future[bytes] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -194,7 +195,7 @@ class Rpc(Stream):
             self.finish(error)
 
     def _count(self, change_bytes: int) -> None:
-        self._counted_bytes += change_bytes
+        self.counted_bytes += change_bytes
         self.connection.count_buffered(change_bytes)
 
     def _expire(self) -> None:
@@ -205,8 +206,8 @@ class Rpc(Stream):
 
     def _release(self) -> None:
         self.is_finished, self._input = True, None
-        if self._counted_bytes:
-            self._count(-self._counted_bytes)
+        if self.counted_bytes:
+            self._count(-self.counted_bytes)
         if self._timer:
             self._timer.cancel()
             self._timer = None

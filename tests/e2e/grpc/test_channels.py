@@ -95,18 +95,35 @@ def test_the_server_ends_a_call_at_its_deadline_and_stops_its_work(served, clien
         assert client.call(INFER, framed(ask("plus")), grpc_timeout=timeout).status == "OK"
 
 
-def test_a_stream_whose_replies_are_not_read_is_held_back_and_holds_up_nothing_else(client):
-    stream, request = client.open(STREAM), framed(ask("plus", size=1 << 18))
-    client.unread.add(stream)
-    sent_bytes = 0
-    for _ in range(200):
-        sent_bytes += client.send(stream, request[sent_bytes % len(request) :])
+def test_streams_whose_replies_are_not_read_are_held_back_and_hold_up_nothing_else(client):
+    request = framed(ask("plus", size=1 << 18))
+    sent_bytes = {client.open(STREAM): 0 for _ in range(3)}
+    client.unread.update(sent_bytes)
+
+    def send_more(stream):
+        sent_bytes[stream] += client.send(stream, request[sent_bytes[stream] % len(request) :])
         client.ping()
-    assert 16 << 20 < sent_bytes < 64 << 20
+
+    def send_and_list_resets():
+        for stream in sent_bytes:
+            if not client.outcomes[stream].is_over:
+                send_more(stream)
+        return [each for each in sent_bytes if client.outcomes[each].is_over]
+
+    for _ in range(200):
+        send_and_list_resets()
+    assert all(16 << 20 < each < 64 << 20 for each in sent_bytes.values())
     assert values(client.call(INFER, framed(ask("plus", 1))).messages()[0]) == 2
-    # The client timeout then ends that stream alone.
-    assert client.outcome(stream).reset_code == 8
-    assert client.call(LIVE, framed(b"")).status == "OK"
+
+    # After the client timeout, the server has room to keep two of the three.
+    (reset,) = eventually(send_and_list_resets)
+    kept = min(sent_bytes.keys() - {reset})
+    client.h2.increment_flow_control_window(1 << 29, kept)
+    while sent_bytes[kept] % len(request):
+        send_more(kept)
+    client.h2.end_stream(kept)
+    replies = client.outcome(kept).messages(service_pb2.ModelStreamInferResponse)
+    assert len(replies) == sent_bytes[kept] // len(request) and (values(replies[-1]) == 1).all()
 
 
 def test_a_backlog_of_small_requests_does_not_delay_pings_or_other_calls(client):
