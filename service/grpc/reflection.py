@@ -1,7 +1,7 @@
 """Server reflection, through which tools such as grpcurl learn the schema."""
 
 from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2  # type: ignore[import-untyped, unused-ignore]
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from runtime import errors
 from runtime.tensors import Buffer
