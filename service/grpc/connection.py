@@ -119,6 +119,3 @@ class GrpcConnection(Http2Connection):
     def _count_paused(self, change_bytes: int) -> None:
         self._paused_bytes += change_bytes
         GrpcConnection._all_paused_bytes += change_bytes
-
-
-Connection = GrpcConnection
