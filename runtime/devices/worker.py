@@ -81,6 +81,7 @@ class Worker:
                 now = time.monotonic()
                 if batch := self._scheduler.next_batch(now):
                     self._start(batch)
+                    del batch  # Or an idle worker would keep its last request in memory.
                     timeout = 0 if self._scheduler else None
                 else:
                     self.residency.advance()  # A model may have had only dropped work, and be idle now.

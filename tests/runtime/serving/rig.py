@@ -1,0 +1,202 @@
+"""A real pool, executor and worker loop in one process, around engines that are fakes."""
+
+import asyncio
+import contextlib
+import functools
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import numpy as np
+import uvloop
+
+from runtime.batching.rows import RowPlan
+from runtime.devices.device import Device
+from runtime.devices.engine import Engine
+from runtime.devices.messages import Hosting, WorkerSettings
+from runtime.devices.session import DeviceFullError
+from runtime.devices.worker import Worker
+from runtime.errors import InvalidError
+from runtime.executor import Executor
+from runtime.ipc.process import address_of, private_listener
+from runtime.models.model import Model
+from runtime.pool.pool import Endpoint, Pool, PoolSettings
+from runtime.request import Options
+from runtime.tensors import Tensor, TensorSpec
+
+MB = 1 << 20
+ROWS = RowPlan(True, "", {"x": 0, "s": 0}, {"y": 0})
+
+
+def model(key, size_mb=10, **more):
+    """Its fake session answers y = x + s, where `s` is optional, and refuses a negative x."""
+    x, y = (TensorSpec(name, "FP32", (-1, -1)) for name in "xy")
+    inputs = x, TensorSpec("s", "FP32", (-1, -1), optional=True)
+    fields = {"inputs": inputs, "outputs": (y,), "rows": ROWS, "confirmed": True, **more}
+    return Model(key=key, name=f"m{key}", version=1, size_bytes=size_mb * MB, **fields)
+
+
+def x_of(value=1, rows=1, width=1):
+    return [Tensor.of("x", np.full((rows, width), value, np.float32))]
+
+
+async def until(check):
+    async with asyncio.timeout(30):
+        while not check():
+            await asyncio.sleep(0.002)
+
+
+class Card:
+    """The fake sessions' device. Its gates hold up loads or runs while they are cleared."""
+
+    def __init__(self):
+        self.sessions, self.opened, self.peak = [], [], 0
+        self.may_open, self.may_run, self.is_running = threading.Event(), threading.Event(), False
+        self.may_open.set()
+        self.may_run.set()
+        # How many models fit, and how many may be open during a run.
+        self.places = self.places_in_run = 10**6
+        self.run_seconds = 0
+        self.before_opening = lambda profile: None
+
+    def open_keys(self):
+        return sorted(each.key for each in self.sessions)
+
+    def open(self, key, threads, profile):
+        self.opened.append(key)
+        self.may_open.wait()
+        self.before_opening(profile)
+        if len(self.sessions) >= self.places:
+            raise DeviceFullError("the device's memory is full")
+        session = SimpleNamespace(key=key, threads=threads, is_profiled=profile, run=self.run, placement=list)
+
+        def end_profiling():
+            session.is_profiled = False
+            return b"[]"
+
+        session.end_profiling = end_profiling
+        self.sessions.append(session)
+        self.peak = max(self.peak, len(self.sessions))
+        return session
+
+    def run(self, feeds, *_):
+        self.is_running = True
+        self.may_run.wait()
+        time.sleep(self.run_seconds)
+        self.is_running = False
+        if len(self.sessions) > self.places_in_run:
+            raise DeviceFullError("the device's memory is full")
+        if (feeds["x"] < 0).any():
+            raise InvalidError("x is negative")
+        return {"y": feeds["x"] + feeds.get("s", 0)}
+
+
+class LocalWorker:
+    def __init__(self, card, device, budget_mb, profile_seconds, is_spare, supervisor):
+        class FakeEngine(Engine):
+            def open(self, hosting, device, profile):
+                return card.open(hosting.model.key, device.threads, profile)
+
+            def close(self):
+                card.sessions[:] = [each for each in card.sessions if each is not self._session]
+                super().close()
+
+        self.listener = private_listener()
+        settings = WorkerSettings(device, 60, 1 << 30, budget_mb * MB, profile_seconds, is_spare)
+        self.worker = Worker(settings, self.listener, lambda *_: None, supervisor)
+        self.residency = self.worker.residency
+        self.residency._engine_class = FakeEngine
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def _serve(self):
+        with contextlib.suppress(SystemExit):
+            self.worker.serve()
+
+    def post(self, function, *arguments):
+        """Calls `function` on the worker's loop."""
+        future = Future()
+        self.worker.runner.post(lambda: future.set_result(function(*arguments)))
+        return future
+
+    async def do(self, function, *arguments):
+        return await asyncio.wrap_future(self.post(function, *arguments))
+
+    async def tidy(self):
+        await self.do(self.worker.tidy)
+
+    def stop(self):
+        self.worker.runner.post(sys.exit)
+        self._thread.join(30)
+        self.listener.close()
+
+
+class Rig:
+    def __init__(self, max_rows=1000, max_bytes=1 << 30, budget_mb=10**5, profile_seconds=0, **device):
+        self.card, self.put_back = Card(), []
+        arguments = self.card, Device(**device), budget_mb
+        self.main = LocalWorker(*arguments, profile_seconds, False, self._supervisor)
+        self.spare = LocalWorker(*arguments, 0, True, self._supervisor)
+        endpoint = Endpoint("cpu", address_of(self.main.listener), address_of(self.spare.listener))
+        self.pool = Pool(PoolSettings((endpoint,), max_rows, max_bytes, 60), lambda *_: None)
+        self.executor = Executor(self.pool, lambda *_: None)
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        self.card.may_open.set()
+        self.card.may_run.set()
+        self.pool.close()
+        self.main.stop()
+        self.spare.stop()
+
+    def _supervisor(self, method, argument):
+        if method == "borrow":
+            return self.main.post(self.main.residency.lend, argument).result()
+        return self.main.post(self.put_back.append, argument)
+
+    async def add(self, *models, eager=True):
+        for each in models:
+            self.executor.publish(each)
+            if not each.pipeline:
+                await self.spare.do(self.spare.worker.host, Hosting(each, None, False), False)
+                if load := await self.main.do(self.main.worker.host, Hosting(each, None, eager), True):
+                    await asyncio.wrap_future(load)
+
+    def send(self, key, inputs=None, **options):
+        """Submits at once. Returns the work, and a future of its answer or error."""
+        result = asyncio.get_running_loop().create_future()
+        binder = self.executor.catalog.find(f"m{key}")
+        work, _ = self.executor.submit(
+            binder, False, inputs or x_of(), ("y",), Options(**options), result.set_result
+        )
+        return work, result
+
+    async def infer(self, key, inputs=None, **options):
+        return await value_of(self.send(key, inputs, **options)[1])
+
+    async def occupy(self, key, **options):
+        """Starts a run that lasts until `card.may_run` is set."""
+        self.card.may_run.clear()
+        sent = self.send(key, **options)
+        await until(lambda: self.card.is_running)
+        return sent
+
+
+async def value_of(result):
+    """The first number of an answer, or the error."""
+    answer = await asyncio.wait_for(result, 30)
+    return answer if isinstance(answer, Exception) else answer.outputs[0].array().flat[0]
+
+
+def in_loop(test):
+    """Lets pytest run a coroutine function, on the event loop that the server uses."""
+
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        uvloop.run(test(*arguments, **named))
+
+    return run
