@@ -55,7 +55,8 @@ class Runner:
 
     def call_posted(self) -> None:
         os.eventfd_read(self.wakeup)
-        while self._posted:
+        # What these callbacks post waits for the loop's next turn, so that callers' batches get theirs.
+        for _ in range(len(self._posted)):
             self._posted.popleft()()
 
     def run(

@@ -13,10 +13,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from runtime import errors, host
-from runtime.batching.confirmation import confirm
 from runtime.batching.merging import UnsplittableError
 from runtime.batching.rows import RowPlan
 from runtime.batching.scheduler import Batch, Scheduler, Work
+from runtime.devices import trials
 from runtime.devices.connection import Connection
 from runtime.devices.hosted import Hosted
 from runtime.devices.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
@@ -215,7 +215,8 @@ class Worker:
         now = hosted.used_at = self.active_at = outcome.started + outcome.seconds
         self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
         if hosted.sampler and isinstance(outcome.value, list):
-            self._try_confirming(hosted, batch.pieces[0].job)
+            job = batch.pieces[0].job
+            trials.offer(hosted, job, self.runner, functools.partial(self._notify, "judged", job.key))
         if hosted.engine and hosted.engine.window:
             self._windows.harvest_if_complete(hosted, now)
         if outcome.seconds > LONG_RUN_SECONDS:
@@ -289,18 +290,3 @@ class Worker:
     def _fail_waiting(self, hosted: Hosted, error: errors.OpserveError) -> None:
         for work in self._scheduler.clear(hosted.queue):
             self._fail(work, error)
-
-    def _try_confirming(self, hosted: Hosted, job: Job) -> None:
-        engine, sampler, plan = hosted.engine, hosted.sampler, hosted.plan
-        if not (engine and sampler and (rows := sampler.offer(job.inputs))):
-            return
-
-        def trial(options: Any) -> RowPlan | None:
-            return confirm(lambda feeds: engine.run(feeds, (), options), plan, rows)
-
-        def conclude(outcome: Outcome[RowPlan | None]) -> None:
-            if isinstance(outcome.value, RowPlan):
-                hosted.sampler = None
-                self._notify("judged", job.key, outcome.value)
-
-        self.runner.run(trial, {}, conclude)

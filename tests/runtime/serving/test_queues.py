@@ -38,7 +38,9 @@ async def test_a_model_that_fills_the_queue_leaves_another_its_room(shape):
         await rig.add(model(1), model(2))
         first, second = flood(rig, 1, x_of(1, *shape)), flood(rig, 2, x_of(2))
         assert len(second) >= 49
-        assert [await value_of(result) for _, result in first + second] == [1] * len(first) + [2] * len(second)
+        assert [await value_of(result) for _, result in first + second] == [1] * len(first) + [2] * len(
+            second
+        )
         assert rig.pool.fill() == {"cpu": 0}
 
 

@@ -161,8 +161,13 @@ async def test_a_spare_that_keeps_its_room_does_not_lock_other_models_out(monkey
 async def test_threads_and_windows_go_to_the_models_in_use():
     async with Rig(profile_seconds=1e-6, threads=4) as rig:
         await rig.add(*(model(key) for key in range(1, 101)))
-        threaded = lambda: {each.key for each in rig.card.sessions if each.threads == 4}  # noqa: E731
-        profiled = lambda: {each.key for each in rig.card.sessions if each.is_profiled}  # noqa: E731
+
+        def threaded():
+            return {each.key for each in rig.card.sessions if each.threads == 4}
+
+        def profiled():
+            return {each.key for each in rig.card.sessions if each.is_profiled}
+
         await rig.main.tidy()
         assert len(threaded()) == threads.FREE_PLACES and 50 not in threaded()
         assert len(profiled()) == windows.MAX_WINDOWS and 50 not in profiled()
@@ -171,7 +176,9 @@ async def test_threads_and_windows_go_to_the_models_in_use():
         await tidy_until(
             rig.main,
             lambda: (
-                50 in threaded() and len(threaded()) == threads.FREE_PLACES and len(rig.card.open_keys()) == 100
+                50 in threaded()
+                and len(threaded()) == threads.FREE_PLACES
+                and len(rig.card.open_keys()) == 100
             ),
         )
         assert 50 in profiled() and len(profiled()) <= windows.MAX_WINDOWS + 1
