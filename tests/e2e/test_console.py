@@ -105,6 +105,7 @@ def test_a_model_from_upload_to_deletion(visit):
 
         open_tab(page, "Graph")
         expect(page.locator(".graph svg")).to_contain_text("Tanh")
+        expect(page.locator(".graph svg")).to_contain_text("mean of 20 measured")
 
         open_tab(page, "Try it")
         inputs = {"x": models.floats(1, 4)}
@@ -152,6 +153,10 @@ def test_a_dropped_file_becomes_a_version_to_compare(visit, server, name):
     press(page, "Measure now")
     expect(page.locator(".comparison tr", has_text="Tanh")).to_contain_text("new")
     expect(page.locator(".comparison tr", has_text="Add")).to_contain_text("0.00")
+    for version, rows in ((1, 3), (2, 1)):
+        server.infer(f"{name}/versions/{version}", {"x": models.floats(rows, 4)})
+    press(page, "Live samples")
+    expect(page.locator(".comparison")).to_contain_text("this version ran x[1, 4], but", timeout=30_000)
 
 
 @pytest.mark.slow
