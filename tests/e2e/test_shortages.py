@@ -31,7 +31,7 @@ def save_split(path):
 
 
 def assert_multiplies(server):
-    models.assert_close(server.infer("split", {"x": np.eye(64, dtype=np.float32)})["y"], WEIGHTS)
+    models.assert_close(server.infer("split", {"x": np.eye(64, dtype=np.float32)}), {"y": WEIGHTS})
 
 
 def worker(server):
