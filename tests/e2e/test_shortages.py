@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import errno
 import itertools
 import shutil
 import subprocess
@@ -137,10 +136,13 @@ def test_closed_models_reopen_with_a_full_tmpdir(tmp_path, content):
         server.upload("plus", models.plus(1))
         temporary = Path(f"/proc/{server.process.pid}/root{server.temporary}")
         (filler := temporary / "filler").mkdir()
-        with pytest.raises(OSError, check=lambda failure: failure.errno == errno.ENOSPC):
-            for number in itertools.count():
-                (filler / str(number)).write_bytes(content)
-        onnx.save(models.plus(2), tmp_path / "new.onnx")
+        numbers = itertools.count()
+        for _ in range(3):  # Closing a model frees its profiler's file.
+            with pytest.raises(OSError, match="No space left"):
+                for number in numbers:
+                    (filler / str(number)).write_bytes(content)
+            assert_multiplies(server)
+            assert_adds(server, "plus", 1)
         error(server.put("/v2/models/refused", content=models.plus(3).SerializeToString()), 507)
         worker(server).kill()
         assert_multiplies(server)
@@ -152,6 +154,8 @@ def test_closed_models_reopen_with_a_full_tmpdir(tmp_path, content):
         eventually(lambda: server.status("/v2/health/ready") == 503)
         assert server.status("/v2/models/split/ready") == 503
         error(server.call("split", {"x": models.floats(1, 64)}), 503)
+        onnx.save(models.plus(2), tmp_path / "new.onnx")
+        eventually(lambda: states(server).get("new") == "UNAVAILABLE")
         shutil.rmtree(filler)
         assert_multiplies(server)
         eventually(lambda: server.status("/v2/health/ready") == server.status("/v2/models/new/ready") == 200)
