@@ -65,13 +65,17 @@ class Link(asyncio.Protocol):
         address: str,
         row_seconds: dict[int, float],
         ran: Callable[[str, Report], None],
-        backlog: Backlog,
+        max_rows: int,
+        max_bytes: int,
         listener: LinkListener,
     ) -> None:
         self.device = device
         self.is_up = False
         self.tickets: dict[int, Ticket] = {}
-        self.backlog = backlog
+        self.rows = self.size_bytes = 0
+        self.max_rows, self.max_bytes = max_rows, max_bytes
+        # Who holds what. It is kept only around the times when the queue is full, to spare other requests.
+        self._backlog: Backlog | None = None
         # Set while no connection can be made.
         self.failing_since: float | None = None
         self.expected_seconds = 0.0
@@ -88,6 +92,21 @@ class Link(asyncio.Protocol):
         self._flushing = self._was_alone = self._is_polling = False
         self._pace = Pace()
 
+    @property
+    def fill(self) -> float:
+        return max(self.rows / self.max_rows, self.size_bytes / self.max_bytes)
+
+    def has_room(self, ticket: Ticket) -> bool:
+        if self.fill < 1:
+            return True
+        if not self._backlog:
+            self._backlog = Backlog(self.max_rows, self.max_bytes)
+            for each in self.tickets.values():
+                self._backlog.add(each.owner, each.rows, each.size_bytes)
+            for job in self._abandoned.values():
+                self._backlog.add(job.owner, 0, job.size_bytes)
+        return self._backlog.has_room(ticket.owner, ticket.rows or 1, ticket.size_bytes or 1)
+
     def seconds_for(self, key: int, rows: int) -> float:
         return rows * self.row_seconds.get(key, _UNKNOWN_ROW_SECONDS)
 
@@ -101,7 +120,10 @@ class Link(asyncio.Protocol):
         # Waiting for the turn's end gathers a batch. A caller that has been alone so far need not wait.
         was_alone, self._was_alone = self._was_alone, not tickets
         tickets[job.id] = ticket
-        self.backlog.add(ticket.owner, rows, ticket.size_bytes)
+        self.rows += rows
+        self.size_bytes += ticket.size_bytes
+        if self._backlog:
+            self._backlog.add(ticket.owner, rows, ticket.size_bytes)
         self.expected_seconds += seconds
         self._outbox.jobs.append(job)
         if self._flushing:
@@ -116,7 +138,7 @@ class Link(asyncio.Protocol):
         job, size_bytes = ticket.job, ticket.size_bytes + _JOB_BYTES
         self._take(job.id)
         self._abandoned[job.id] = _Abandoned(job.key, ticket.owner, size_bytes)
-        self.backlog.add(ticket.owner, 0, size_bytes)
+        self._count_abandoned(ticket.owner, size_bytes)
         self._outbox.cancelled.append(job.id)
         if not self._flushing:
             self._flush_soon()
@@ -126,6 +148,8 @@ class Link(asyncio.Protocol):
             self._connecting = self._loop.create_task(self._connect_until_up())
 
     def trim(self) -> None:
+        if self.fill < 0.5:
+            self._backlog = None
         if self._transport:
             self._requests.trim()
 
@@ -235,13 +259,21 @@ class Link(asyncio.Protocol):
     def _forget(self, count: int) -> None:
         for job_id in list(itertools.islice(self._abandoned, count)):
             job = self._abandoned.pop(job_id)
-            self.backlog.add(job.owner, 0, -job.size_bytes)
+            self._count_abandoned(job.owner, -job.size_bytes)
+
+    def _count_abandoned(self, owner: int, size_bytes: int) -> None:
+        self.size_bytes += size_bytes
+        if self._backlog:
+            self._backlog.add(owner, 0, size_bytes)
 
     def _take(self, job_id: int) -> Ticket | None:
         ticket = self.tickets.pop(job_id, None)
         if ticket is not None:
             ticket.link = None
-            self.backlog.add(ticket.owner, -ticket.rows, -ticket.size_bytes)
+            self.rows -= ticket.rows
+            self.size_bytes -= ticket.size_bytes
+            if self._backlog:
+                self._backlog.add(ticket.owner, -ticket.rows, -ticket.size_bytes)
             self.expected_seconds = self.expected_seconds - ticket.expected_seconds if self.tickets else 0.0
         return ticket
 
@@ -266,7 +298,7 @@ class Link(asyncio.Protocol):
                 self._start_afresh()
             return
         submission, self._outbox = self._outbox, Submission([], [])
-        if self.backlog.size_bytes >= arena.SHARED_FROM_BYTES:
+        if self.size_bytes >= arena.SHARED_FROM_BYTES:
             jobs = [job for job in submission.jobs if job.id in self.tickets]
             shared = self._requests.share([job.inputs for job in jobs])
             # Copies, since a ticket must keep its own data in case the worker dies.

@@ -59,8 +59,8 @@ class Pool:
         row_seconds: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
         def link(device: str, address: str) -> Link:
-            backlog = Backlog(settings.max_rows, settings.max_bytes)
-            return Link(device, address, row_seconds[device.partition(":")[0]], ran, backlog, self)
+            costs = row_seconds[device.partition(":")[0]]
+            return Link(device, address, costs, ran, settings.max_rows, settings.max_bytes, self)
 
         self._links = {each.device: link(each.device, each.address) for each in settings.endpoints}
         self._spares = {each.device: link(each.device, each.spare_address) for each in settings.endpoints}
@@ -125,7 +125,7 @@ class Pool:
 
     def fill(self) -> dict[str, float]:
         """How close each device's queue is to refusing work."""
-        return {name: max(link.backlog.fill, self.held.fill) for name, link in self._links.items()}
+        return {name: max(link.fill, self.held.fill) for name, link in self._links.items()}
 
     def pending_by_model(self) -> dict[int, int]:
         """The requests that wait, by model key."""
@@ -196,8 +196,7 @@ class Pool:
                 raise type(verdict)(f"this same request has just failed: {verdict}")
             job.alone = True
         link = self._links[devices[0]] if len(devices) == 1 and not job.alone else self._choose(ticket)
-        backlog = link.backlog
-        if backlog.rows >= backlog.max_rows or backlog.size_bytes >= backlog.max_bytes:
+        if link.rows >= link.max_rows or link.size_bytes >= link.max_bytes:
             link = self._with_room(ticket)
         link.send(ticket)
         if options.timeout_seconds:
@@ -216,12 +215,14 @@ class Pool:
 
     def _with_room(self, ticket: Ticket) -> Link:
         links = self._spares if ticket.job.alone else self._links
-        emptiest_first = sorted((links[name] for name in ticket.devices), key=lambda link: link.backlog.fill)
+        emptiest_first = sorted((links[name] for name in ticket.devices), key=lambda link: link.fill)
         for link in emptiest_first:
-            if link.backlog.has_room(ticket.owner, ticket.rows or 1, ticket.size_bytes or 1):
+            if link.has_room(ticket):
                 return link
         link = emptiest_first[0]
-        raise errors.UnavailableError(f"the queue of device '{link.device}' is full ({link.backlog})")
+        raise errors.UnavailableError(
+            f"the queue of device '{link.device}' is full ({link.rows} rows, {link.size_bytes} bytes)"
+        )
 
     def _spread(
         self, model: Model, job: Job, devices: tuple[str, ...], options: Options, done: Done

@@ -30,7 +30,7 @@ async def test_callers_that_leave_during_a_reopening_strand_nobody(device):
         await until(lambda: rig.card.opened)
         for work in leavers:
             work.cancel()
-        await until(lambda: rig.pool._links["cpu"].backlog.size_bytes == 4)
+        await until(lambda: rig.pool._links["cpu"].size_bytes == 4)
         rig.card.may_open.set()
         assert await value_of(result) == 1
         assert rig.card.opened == [1, 3]
