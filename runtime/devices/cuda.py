@@ -7,18 +7,21 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from runtime.batching import merging
-from runtime.batching.confirmation import first_difference
+from runtime.batching.comparison import first_difference
 from runtime.batching.rows import RowPlan
 from runtime.batching.scheduler import SLICE_SECONDS
 from runtime.devices import cuda_memory
+from runtime.devices.capturing import CaptureRecord, ReplayChecks
 from runtime.devices.cuda_memory import GRAPH_BYTES, Slot, aligned
 from runtime.devices.device import Device
 from runtime.devices.engine import Engine
 from runtime.devices.messages import Hosting
-from runtime.devices.session import Session, run_options
+from runtime.devices.served import INDEX_FLAGS
+from runtime.devices.session import CaptureError, DeviceFullError, Session, run_options
 from runtime.errors import InvalidError
 from runtime.tensors import DTYPES, Array, Shape, Tensor
 
@@ -31,7 +34,6 @@ _MAX_STAGED_BYTES = 256 << 20
 # A graph saves the launches, about half a millisecond. That only shows in short runs.
 _GRAPH_BELOW_SECONDS = 0.002
 _CAPTURE_AFTER_RUNS = 3
-_CHECKED_REPLAYS = 2
 _MAX_GRAPHS = 128
 _COUNTED_SHAPES = 1024
 
@@ -50,7 +52,7 @@ class _Graph:
     options: Any
     # By output: its shape, and where it lies in the shared buffer.
     outputs: dict[str, tuple[Shape, int]]
-    unchecked: int = _CHECKED_REPLAYS
+    checks: ReplayChecks
 
 
 class CudaEngine(Engine):
@@ -61,6 +63,8 @@ class CudaEngine(Engine):
         self._index = device.index
         # An input with no batch axis may steer the run from the host, and a graph would freeze its value.
         self._may_capture = model.rows.independent and None not in model.rows.input_axes.values()
+        self._record = CaptureRecord(Path(model.path), device.index)
+        self._may_capture &= not self._record.has_failed
         self._graphs: dict[Hashable, _Graph] = {}
         self._short_runs: Counter[Hashable] = Counter()
         self._longest = 0
@@ -68,7 +72,7 @@ class CudaEngine(Engine):
         self._short_size = 0
         self._dtypes = {
             spec.name: DTYPES["FP32" if spec.datatype == "BF16" else spec.datatype] for spec in model.outputs
-        }
+        } | {INDEX_FLAGS: DTYPES["FP32"]}
         with cuda_memory.loading:
             super().__init__(hosting, device, profile)
             self._memory = cuda_memory.memory_of(device.index)
@@ -78,10 +82,10 @@ class CudaEngine(Engine):
         is_numeric = all(spec.datatype not in ("BYTES", "BF16") for spec in model.inputs)
         self._is_bindable = is_numeric and self._session.is_all_on_device()
 
-    def open(self, hosting: Hosting, device: Device, profile: bool, **options: Any) -> Session:
+    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
         if self._may_capture:
             try:
-                return super().open(hosting, device, profile, provider_options={"enable_cuda_graph": 1})
+                return super().open(hosting, device, profile, enable_cuda_graph=1)
             except InvalidError:  # It has control flow, or nodes on the CPU.
                 self._may_capture = False
         return super().open(hosting, device, profile)
@@ -103,7 +107,7 @@ class CudaEngine(Engine):
                     self.run(feeds)
                     started = time.monotonic()
                     self.run(feeds)
-                except InvalidError:
+                except (InvalidError, DeviceFullError):
                     break
                 seconds = time.monotonic() - started
                 sizes.append(size)
@@ -152,7 +156,7 @@ class CudaEngine(Engine):
         if isinstance(feeds, dict):
             return super().execute(feeds, names, options)
         staged: _Staged = feeds
-        names = names or self._session.output_names
+        names = [*(names or self._session.output_names), *self._session.flag_names]
         key = (tuple(names), *[array.shape for array in staged.feeds.values()])
         self._memory.enter()
         try:
@@ -216,6 +220,7 @@ class CudaEngine(Engine):
             },
         )
         del values, binding  # A capture may be handed the same memory.
+        self._session.check_flags(dict(outputs), staged.feeds)
         fits = max(slot.inputs.used, slot.outputs.used) <= GRAPH_BYTES
         if self._may_capture and is_short and fits and not self.window and len(self._graphs) < _MAX_GRAPHS:
             self._short_size = max(self._short_size, staged.rows * staged.length)
@@ -224,12 +229,13 @@ class CudaEngine(Engine):
             self._short_runs[key] += 1
             if self._short_runs[key] >= _CAPTURE_AFTER_RUNS and cuda_memory.loading.acquire(blocking=False):
                 try:
-                    self._graphs[key] = self._capture(staged, outputs)
-                except InvalidError as error:
+                    with self._record.attempt():
+                        self._graphs[key] = self._capture(staged, outputs)
+                except (InvalidError, CaptureError, DeviceFullError) as error:
                     self._forgo_graphs(f"could not be captured ({error})")
                 finally:
                     cuda_memory.loading.release()
-        return outputs
+        return {name: array for name, array in outputs.items() if name not in self._session.flag_names}
 
     def _capture(self, staged: _Staged, outputs: dict[str, Array]) -> _Graph:
         slot, memory = staged.slot, self._memory
@@ -237,9 +243,8 @@ class CudaEngine(Engine):
             name: (array.shape, memory.graph_outputs + slot.outputs.offset_of(array))
             for name, array in outputs.items()
         }
-        graph = _Graph(
-            self._bind_inputs(staged, memory.graph_inputs), run_options(len(self._graphs) + 1), places
-        )
+        binding, options = self._bind_inputs(staged, memory.graph_inputs), run_options(len(self._graphs) + 1)
+        graph = _Graph(binding, options, places, ReplayChecks(staged.feeds))
         for name, (shape, address) in places.items():
             graph.binding.bind_output(name, "cuda", self._index, self._dtypes[name].type, shape, address)
         with cuda_memory.staging:
@@ -253,10 +258,9 @@ class CudaEngine(Engine):
         staged.slot.wait()
         self._session.run_bound(graph.binding, staged.feeds, graph.options)
         outputs = self._fetch(staged.slot, graph.outputs)
-        if not graph.unchecked:
+        self._session.check_flags(outputs, staged.feeds)
+        if not graph.checks.is_due(staged.feeds):
             return outputs
-        # A graph freezes whatever a kernel read on the host, so its first replays are checked on new data.
-        graph.unchecked -= 1
         plain = self._session.run(staged.feeds, list(outputs), options)
         replayed = [Tensor.of(name, self._session.as_array(name, array)) for name, array in outputs.items()]
         if first_difference([Tensor.of(name, plain[name]) for name in outputs], replayed):

@@ -92,14 +92,21 @@ def _cuda_uuids() -> list[str]:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return []
-    count, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
     found = []
     for index in range(count.value):
-        driver.cuDeviceGetUuid(raw, index)
-        found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+        card, own = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
+        driver.cuDeviceGetUuid(card, index)
+        driver.cuDeviceGetUuid_v2(own, index)
+        found.append(nvml_name(card.raw, own.raw))
     return found
+
+
+def nvml_name(card_uuid: bytes, own_uuid: bytes) -> str:
+    """A MIG slice has a UUID of its own; with the card's, its memory budget would be the whole card's."""
+    return f"{'GPU' if own_uuid == card_uuid else 'MIG'}-{uuid.UUID(bytes=own_uuid)}"
 
 
 def _library(kind: str, given: str | None) -> str | None:

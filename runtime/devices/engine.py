@@ -11,10 +11,12 @@ import psutil
 
 from runtime.batching import merging
 from runtime.batching.rows import RowPlan
+from runtime.devices import gauges
 from runtime.devices.device import CPU_PROVIDER, Device
 from runtime.devices.messages import Hosting, Opened
-from runtime.devices.session import DeviceFullError, Session, run_options
-from runtime.errors import InvalidError
+from runtime.devices.providers import memory_options
+from runtime.devices.session import DeviceFaultError, DeviceFullError, Session, run_options
+from runtime.errors import InvalidError, OpserveError
 from runtime.profiling.sampling import Window
 from runtime.tensors import Array, Shape, Tensor
 
@@ -51,10 +53,16 @@ class Engine:
             )
             self._index_bounds = hosting.model.index_bounds
 
-    def open(self, hosting: Hosting, device: Device, profile: bool, **options: Any) -> Session:
+    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
         model = hosting.model
+        card_bytes = gauges.read(device)[1] if device.is_nvidia else None
         return Session(
-            Path(model.path), device, profile=profile, bfloat16_outputs=model.bfloat16_outputs, **options
+            Path(model.path),
+            device,
+            profile=profile,
+            bfloat16_outputs=model.bfloat16_outputs,
+            max_length=model.max_length,
+            provider_options=memory_options(model.size_bytes, card_bytes) | provider_options,
         )
 
     def warm_up(self, hosting: Hosting) -> None:
@@ -64,7 +72,9 @@ class Engine:
         began = time.monotonic()
         try:
             self.run({each.name: each.array() for each in hosting.warm_up})
-        except InvalidError:
+        except (DeviceFaultError, DeviceFullError):
+            raise
+        except OpserveError:
             return
         self.opened.warm_up_seconds = time.monotonic() - began
         rows = merging.count_rows(hosting.model.rows, {each.name: each.shape for each in hosting.warm_up})
@@ -131,7 +141,8 @@ class Engine:
             indices = feeds.get(name)
             if indices is not None and indices.size and not -bound <= indices.min() <= indices.max() < bound:
                 wrong = indices[(indices < -bound) | (indices >= bound)][0]
-                raise InvalidError(f"input '{name}' holds the index {wrong}, but its table has {bound} rows")
+                reason = f"input '{name}' holds the index {wrong}, but its table has {bound} rows"
+                raise self._session.rejection(reason, feeds)
 
     def release_memory(self) -> None:
         """Gives a card the working memory back that this model's own arena has kept."""

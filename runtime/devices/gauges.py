@@ -1,5 +1,6 @@
 """A device's memory and utilisation."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -28,9 +29,11 @@ def read(device: Device) -> tuple[int | None, int | None, float | None]:
         return None, None, None
     import pynvml  # Slow to import, and of no use without an NVIDIA card.
 
-    try:
+    used = total = busy = None
+    with contextlib.suppress(pynvml.NVMLError):
         card = _card(device.uuid)
         memory = pynvml.nvmlDeviceGetMemoryInfo(card)
-        return memory.used, memory.total, pynvml.nvmlDeviceGetUtilizationRates(card).gpu / 100
-    except pynvml.NVMLError:
-        return None, None, None
+        used, total = memory.used, memory.total
+        # A MIG slice tells its memory, but refuses this.
+        busy = pynvml.nvmlDeviceGetUtilizationRates(card).gpu / 100
+    return used, total, busy

@@ -1,12 +1,26 @@
-"""The names of the rewritten copies of a model that are served in place of its file."""
+"""The rewritten copies of a model that are served in place of its file: their names, and what they add."""
 
 from pathlib import Path
+
+import msgspec
 
 from runtime.devices.device import Device
 
 # Ends the name of everything that a server writes beside a model's own files.
 SERVED_SUFFIX = ".served"
 _FOR_CPU, _FOR_ACCELERATORS = f".cpu{SERVED_SUFFIX}", f".accelerator{SERVED_SUFFIX}"
+
+# An accelerator's copy may have this extra output, and this property, which holds its checks' messages.
+INDEX_FLAGS, INDEX_CHECKS = "opserve.index_flags", "opserve.index_checks"
+
+
+class IndexChecks(msgspec.Struct):
+    """The messages of the checks that `runtime.graphs.fitting.index_checks` adds."""
+
+    # In the order of the extra output, where a value of 1 marks a failed check.
+    flags: list[str] = []
+    # By the name of the node that fails.
+    stops: dict[str, str] = {}
 
 
 def copy_for(model: Path, device: Device) -> Path:

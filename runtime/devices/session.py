@@ -1,25 +1,27 @@
 """The one module that opens onnxruntime models. Imported only in workers and sandboxes."""
 
+import contextlib
+import errno
 import re
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 import onnxruntime as ort
 
 from runtime.devices.device import Device
+from runtime.devices.failures import Cause, cause_of
 from runtime.devices.providers import select_provider
+from runtime.devices.served import INDEX_CHECKS, INDEX_FLAGS, IndexChecks, file_for
 from runtime.errors import InvalidError, OpserveError, UnavailableError
 from runtime.tensors import DTYPES, Array
 
 _BF16 = DTYPES["BF16"]
 _ONNX_BF16 = 16
 _FATAL_ONLY = 4
-_DEVICE_FAULT = re.compile(
-    r"CUDA failure (?!2:)|CUDA error|CUDNN_STATUS_EXECUTION_FAILED|[Dd]evice.{0,8}lost"
-)
 # The engine's source locations, with the C++ signature that follows them.
 _SOURCE = re.compile(r"\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with [^\]]*\])? )?")
 _FOLDERS = re.compile(r"(?<![\w'.])/(?:[^/\s\"']+/)+")
@@ -35,6 +37,18 @@ class DeviceFaultError(OpserveError):
 
 class DeviceFullError(UnavailableError):
     """An accelerator had no memory left for a load or a run. Closing other models may make room."""
+
+
+class CaptureError(DeviceFaultError):
+    """A CUDA graph could not be captured. Outside a capture, it means that a stream is stuck in one."""
+
+
+_DEVICE_ERRORS: dict[Cause, tuple[type[OpserveError], str]] = {
+    Cause.FULL: (DeviceFullError, "has no memory left"),
+    Cause.CAPTURE: (CaptureError, "could not capture a graph"),
+    Cause.FAULT: (DeviceFaultError, "failed"),
+    Cause.PROVIDER: (OpserveError, "could not run the model"),
+}
 
 
 def explain(error: Exception, folder: Path) -> str:
@@ -66,6 +80,7 @@ class Session:
     """A model opened on one device, with no silent fallback to another.
 
     `bfloat16_outputs` names outputs that the file holds widened to FP32 (see `runtime.models.edges`).
+    `max_length` is the longest sequence that the model takes, which the message of a failure may name.
     `optimized_path` saves the graph as the engine will run it; weights go to a file beside it.
     """
 
@@ -77,23 +92,26 @@ class Session:
         profile: bool = False,
         optimized_path: Path | None = None,
         bfloat16_outputs: Collection[str] = (),
+        max_length: int | None = None,
         provider_options: dict[str, Any] | None = None,
     ) -> None:
-        self._folder = path.parent
+        path = file_for(path, device)
+        self._folder, self._device, self._max_length = path.parent, device, max_length
         self._bfloat16_outputs = bfloat16_outputs
         self._trace: BinaryIO | None = None
         options = _session_options(device, optimized_path)
         self.provider, providers = select_provider(device, options, provider_options or {})
-        with tempfile.TemporaryDirectory(prefix="opserve-trace-") as folder:
-            options.enable_profiling = profile
-            options.profile_file_prefix = f"{folder}/trace"
+        with contextlib.ExitStack() as cleanup:
+            if profile:
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opserve-trace-"))
+                options.enable_profiling, options.profile_file_prefix = True, f"{folder}/trace"
             try:
                 self.engine = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
             except Exception as error:
-                raise InvalidError(f"the model cannot be loaded: {explain(error, self._folder)}") from None
+                raise self._load_failure(error) from None
             if profile:
                 # The engine keeps its trace file open. With the name gone, no crash can leave it behind.
-                self._trace = next(Path(folder).iterdir()).open("rb")
+                self._trace = _open_trace(Path(folder))
         if self.provider not in self.engine.get_providers():
             raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
         # The wrapper around this only repeats checks that the engine makes, at half the cost of a small run.
@@ -102,7 +120,12 @@ class Session:
             self.engine.get_inputs() + self.engine.get_overridable_initializers(),
             self.engine.get_outputs(),
         )
-        self.output_names: list[str] = [each.name for each in outputs]
+        self.properties: dict[str, str] = dict(self.engine.get_modelmeta().custom_metadata_map)
+        checks = self.properties.pop(INDEX_CHECKS, "{}") if device.is_accelerator else "{}"
+        self._checks = msgspec.json.decode(checks, type=IndexChecks)
+        # Every run must fetch these outputs too, and pass them to `check_flags`.
+        self.flag_names = [INDEX_FLAGS] if self._checks.flags else []
+        self.output_names: list[str] = [each.name for each in outputs if each.name not in self.flag_names]
         self._takes_bfloat16 = any("bfloat16" in each.type for each in inputs)
         self._gives_plain_tensors = not bfloat16_outputs and all(
             each.type.startswith("tensor") for each in outputs
@@ -113,6 +136,8 @@ class Session:
     ) -> dict[str, Array]:
         """The outputs by name; an optional output with no value is left out."""
         names = names or self.output_names
+        if self.flag_names:
+            names = [*names, *self.flag_names]
         values = feeds
         if self._takes_bfloat16:
             values = {
@@ -123,6 +148,8 @@ class Session:
         except Exception as error:
             raise self._failure(error, feeds) from None
         outputs = dict(zip(names, results, strict=False))
+        if self.flag_names:
+            self.check_flags(outputs, feeds)
         if self._gives_plain_tensors:
             return outputs
         return {name: self.as_array(name, result) for name, result in outputs.items() if result is not None}
@@ -133,6 +160,18 @@ class Session:
             self.engine.run_with_iobinding(binding, options or run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
+
+    def check_flags(self, outputs: dict[str, Array], feeds: dict[str, Array]) -> None:
+        """Takes the flags out of `outputs`, and refuses the run if an index lay beyond its table."""
+        for name in self.flag_names:
+            for flag, message in zip(outputs.pop(name).tolist(), self._checks.flags, strict=False):
+                if flag:
+                    raise self.rejection(message, feeds)
+
+    def rejection(self, reason: str, feeds: dict[str, Array]) -> InvalidError:
+        """The error for inputs that the model does not take."""
+        shapes = ", ".join(f"'{name}' {list(array.shape)}" for name, array in feeds.items())
+        return InvalidError(f"{self._too_long(feeds)}the model rejected the inputs ({shapes}): {reason}")
 
     def is_all_on_device(self) -> bool:
         """Whether every input and output is a plain tensor that the engine wants in device memory."""
@@ -146,10 +185,37 @@ class Session:
     def _failure(self, error: Exception, feeds: dict[str, Array]) -> OpserveError:
         """The error to raise for one of the engine's own."""
         reason = explain(error, self._folder)
-        if _DEVICE_FAULT.search(reason):
-            return DeviceFaultError(reason)
-        shapes = ", ".join(f"'{name}' {list(array.shape)}" for name, array in feeds.items())
-        return InvalidError(f"the model rejected the inputs ({shapes}): {reason}")
+        if (cause := self._cause_of(reason)) is not Cause.INPUT:
+            return self._device_error(cause, reason)
+        stopped = (message for node, message in self._checks.stops.items() if f"Name:'{node}'" in str(error))
+        return self.rejection(next(stopped, reason), feeds)
+
+    def _load_failure(self, error: Exception) -> OpserveError:
+        reason = explain(error, self._folder)
+        if self._cause_of(reason) is Cause.FULL:
+            return self._device_error(Cause.FULL, reason)
+        return InvalidError(f"the model cannot be loaded: {reason}")
+
+    def _cause_of(self, reason: str) -> Cause:
+        return cause_of(reason) if self._device.is_accelerator else Cause.INPUT
+
+    def _device_error(self, cause: Cause, reason: str) -> OpserveError:
+        kind, happened = _DEVICE_ERRORS[cause]
+        return kind(f"{self._device.name} {happened}: {reason}")
+
+    def _too_long(self, feeds: dict[str, Array]) -> str:
+        """The start of a message, if an input is longer than the model takes."""
+        for each in self.engine.get_inputs() if self._max_length else ():
+            shape = feeds[each.name].shape if each.name in feeds else ()
+            # The length follows the batch axis, if there is one.
+            for axis, length in list(enumerate(shape))[:2][-1:]:
+                is_fixed = axis < len(each.shape) and isinstance(each.shape[axis], int)
+                if not is_fixed and self._max_length and length > self._max_length:
+                    return (
+                        f"input '{each.name}' has a length of {length}, but the model takes at most "
+                        f"{self._max_length} positions; truncate or split it. In detail, "
+                    )
+        return ""
 
     def as_array(self, name: str, result: Any) -> Array:
         """One of the engine's results as the tensor that clients get."""
@@ -175,6 +241,12 @@ class Session:
         ]
 
 
+def _open_trace(folder: Path) -> BinaryIO:
+    for file in folder.iterdir():
+        return file.open("rb")
+    raise OSError(errno.ENOSPC, "the engine could not create its trace file")
+
+
 def _session_options(device: Device, optimized_path: Path | None) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -184,7 +256,8 @@ def _session_options(device: Device, optimized_path: Path | None) -> Any:
         "session.force_spinning_stop": "1",
         "session.record_ep_graph_assignment_info": "1",
     }
-    if _shared_arena:
+    # A plugin provider would get its own shared allocator too, and with that WebGPU gives wrong answers.
+    if _shared_arena and not device.library:
         entries["session.use_env_allocators"] = "1"
         entries["session.use_device_allocator_for_initializers"] = "1"
     if optimized_path:

@@ -10,7 +10,7 @@ from runtime.devices.device import Device
 from runtime.devices.engine import Engine
 from runtime.devices.messages import Hosting
 from runtime.devices.served import SERVED_SUFFIX
-from runtime.devices.session import Session
+from runtime.devices.session import DeviceFullError, Session
 from runtime.errors import InvalidError
 from runtime.tensors import Array, Shape
 
@@ -43,6 +43,10 @@ class BuiltShapes:
 def cache_options(model: Path, device: Device) -> dict[str, Any]:
     """The cache lies beside the version's private file, because its keys ignore the weights' values."""
     folder = str(model.with_name(f"tensorrt-{device.index}{SERVED_SUFFIX}"))
+    try:
+        Path(folder).mkdir(exist_ok=True)
+    except OSError:  # On a full disk the model still opens, and builds anew.
+        return {}
     return {
         "trt_engine_cache_enable": True,
         "trt_engine_cache_path": folder,
@@ -56,9 +60,9 @@ class TensorRtEngine(Engine):
         self._built = BuiltShapes()
         super().__init__(hosting, device, profile)
 
-    def open(self, hosting: Hosting, device: Device, profile: bool, **options: Any) -> Session:
+    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
         caches = cache_options(Path(hosting.model.path), device)
-        return super().open(hosting, device, profile, provider_options=caches)
+        return super().open(hosting, device, profile, **caches)
 
     def warm_up(self, hosting: Hosting) -> None:
         """Runs the smallest and the largest batch, so that no batch between them causes a build."""
@@ -72,7 +76,7 @@ class TensorRtEngine(Engine):
             for size in (1, most, most):  # The last run builds nothing, so its time is the model's own.
                 feeds, started = merging.merge(plan, [row], None, size), time.monotonic()
                 self.run(feeds)
-        except InvalidError:
+        except (InvalidError, DeviceFullError):
             return
         self.row_seconds = (time.monotonic() - started) / most
         self.sizes = tuple(range(1, most + 1))

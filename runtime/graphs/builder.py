@@ -54,7 +54,10 @@ class Builder:
         )
 
     def prepend_to(self, graph: GraphProto) -> None:
-        for index, node in enumerate(self._nodes):
+        self.insert_into(graph, 0)
+
+    def insert_into(self, graph: GraphProto, place: int) -> None:
+        for index, node in enumerate(self._nodes, place):
             graph.node.insert(index, node)
         self._nodes = []
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from runtime.devices.device import Device
 from runtime.devices.session import Session, explain
 from runtime.errors import InvalidError, OpserveError
-from runtime.graphs.files import read_model, remove_model
+from runtime.graphs.files import ModelWriter, read_model, remove_model
+from runtime.graphs.fitting.locales import use_portable_locale
 from runtime.graphs.int8.calibration import Ranges, calibrate
 from runtime.graphs.int8.choice import PRODUCTS, activations, choose, scopes
 from runtime.graphs.int8.measures import Arrays, best_seconds, output_errors
@@ -35,10 +36,11 @@ def quantize(
     """
     if not 0 <= tolerance < math.inf:
         raise InvalidError(f"the tolerance is {tolerance}; expected a relative error such as 0.02")
-    original = Session(model, device)
-    calibration, held_out = _split(_as_feeds(samples, original))
-    expected = [original.run(feeds) for feeds in held_out]
     with tempfile.TemporaryDirectory(prefix="opserve-int8-") as folder:
+        model = _with_portable_locale(model, Path(folder))
+        original = Session(model, device)
+        calibration, held_out = _split(_as_feeds(samples, original))
+        expected = [original.run(feeds) for feeds in held_out]
         try:
             prepared = prepare(model, Path(folder))
             quantized_nodes, float_nodes = _search(prepared, original, calibration, tolerance, device, target)
@@ -69,6 +71,14 @@ def quantize(
         quantized_nodes=quantized_nodes,
         float_nodes=float_nodes,
     )
+
+
+def _with_portable_locale(model: Path, folder: Path) -> Path:
+    proto = read_model(model)
+    if not use_portable_locale(proto):
+        return model
+    ModelWriter(model, folder / "original.onnx").save(proto)
+    return folder / "original.onnx"
 
 
 def _as_feeds(samples: list[list[Tensor]], session: Session) -> list[Arrays]:

@@ -97,16 +97,21 @@ def all_weights(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
     for graph in model_graphs(model):
         yield from ((tensor.name, tensor) for tensor in graph.initializer)
     for node in all_nodes(model):
-        if node.op_type != "Constant" or len(node.attribute) != 1 or node.attribute[0].ref_attr_name:
-            continue
-        attribute = node.attribute[0]
-        if attribute.name in _PLAIN_CONSTANTS:
-            value = onnx.helper.get_attribute_value(attribute)
-            dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
-            tensor = onnx.helper.make_tensor("", _PLAIN_CONSTANTS[attribute.name], dims, values)
-            attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
-        if attribute.HasField("t"):
-            yield node.output[0], attribute.t
+        if (tensor := constant_of(node)) is not None:
+            yield node.output[0], tensor
+
+
+def constant_of(node: NodeProto) -> TensorProto | None:
+    """The tensor that a Constant node holds. One held as plain numbers is first rewritten as a tensor."""
+    if node.op_type != "Constant" or len(node.attribute) != 1 or node.attribute[0].ref_attr_name:
+        return None
+    attribute = node.attribute[0]
+    if attribute.name in _PLAIN_CONSTANTS:
+        value = onnx.helper.get_attribute_value(attribute)
+        dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
+        tensor = onnx.helper.make_tensor("", _PLAIN_CONSTANTS[attribute.name], dims, values)
+        attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
+    return attribute.t if attribute.HasField("t") and node.output else None
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:

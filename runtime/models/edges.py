@@ -19,8 +19,6 @@ _DATATYPES = {
     "bool": "BOOL",
     **{f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
-_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
-_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _TYPE = re.compile(
     r"(?P<optional>optional\()?(?P<sequence>seq\()?(?P<map>map\(\w+,)?tensor\((?P<element>\w+)\)+"
 )
@@ -76,31 +74,6 @@ def scalars(model: ModelProto) -> set[str]:
         if kind.tensor_type.HasField("shape") and not kind.tensor_type.shape.dim:
             found.add(value.name)
     return found
-
-
-def index_bounds(model: ModelProto) -> dict[str, int]:
-    """For each input whose values reach a Gather on a stored table unchanged, the table's size."""
-    tables = {name: tensor.dims for name, tensor in walk.all_weights(model)}
-    sources = {
-        value.name: value.name
-        for value in model.graph.input
-        if value.type.tensor_type.elem_type in _INDEX_TYPES
-    }
-    overridable = {value.name for value in model.graph.input}
-    bounds: dict[str, int] = {}
-    for node in model.graph.node:
-        settings = {attribute.name: attribute.i for attribute in node.attribute}
-        keeps_values = node.op_type in _RESHAPES or (
-            node.op_type == "Cast" and settings.get("to") == TensorProto.INT64
-        )
-        if keeps_values and node.input and node.input[0] in sources:
-            sources[node.output[0]] = sources[node.input[0]]
-        elif node.op_type == "Gather" and len(node.input) == 2 and node.input[1] in sources:
-            sizes, axis = tables.get(node.input[0], ()), settings.get("axis", 0)
-            if node.input[0] not in overridable and -len(sizes) <= axis < len(sizes):
-                name = sources[node.input[1]]
-                bounds[name] = min(sizes[axis], bounds.get(name, sizes[axis]))
-    return bounds
 
 
 def describe(value: Any, role: str, is_scalar: bool, optional: bool = False) -> TensorSpec:

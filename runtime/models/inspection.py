@@ -14,10 +14,13 @@ from runtime.devices.device import Device
 from runtime.devices.session import Session
 from runtime.errors import InvalidError
 from runtime.graphs.adapt import top_k_outputs
-from runtime.graphs.files import is_ort_format
+from runtime.graphs.files import is_ort_format, read_model
+from runtime.graphs.fitting.copies import decompile_if_needed, write_fitted
+from runtime.graphs.fitting.lookups import index_bounds
+from runtime.graphs.fitting.positions import max_length
 from runtime.models import edges, intake
 from runtime.models.bundle import inside
-from runtime.models.facts import SERVED_SUFFIX, Facts, Trial
+from runtime.models.facts import Facts, Trial
 from runtime.models.trials import try_guesses
 from runtime.tensors import TensorSpec
 
@@ -30,23 +33,25 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     size_bytes = model.stat().st_size + _check_external_data(proto, model.parent)
     read = time.monotonic()
     unproven = "an .ort file's graph cannot be inspected, so its rows are not known to be independent"
-    plan = RowPlan(False, unproven) if compiled else prove(proto)
+    plan = RowPlan(False, unproven) if compiled else prove(proto, model)
     proved = time.monotonic()
 
     scalars = edges.scalars(proto)
     classes, widened = edges.unzip_maps(proto), edges.widen_bfloat16(proto)
-    if classes or widened:
-        model = model.with_name(model.name + SERVED_SUFFIX)
-        model.write_bytes(proto.SerializeToString())
-    bounds = edges.index_bounds(proto)
     top_k = top_k_outputs(proto.graph)
+    devices, source = (device, *others), model
+    if compiled and (decompiled := decompile_if_needed(model, devices)):
+        proto, source = read_model(decompiled), decompiled
+    bounds, length = index_bounds(proto.graph), max_length(proto)
+    if (fitted := write_fitted(proto, source, devices, bool(classes or widened))) != source:
+        model = fitted
     del proto
     session = Session(model, device, bfloat16_outputs=widened)
     inputs, outputs = _signature(session, scalars, classes, widened)
     outputs = tuple(msgspec.structs.replace(spec, indices=top_k.get(spec.name)) for spec in outputs)
     if compiled and all(spec.shape and spec.shape[0] == -1 for spec in (*inputs, *outputs)):
         plan = RowPlan(False, unproven, {spec.name: 0 for spec in inputs}, {spec.name: 0 for spec in outputs})
-    properties = dict(session.engine.get_modelmeta().custom_metadata_map)
+    properties = dict(session.properties)
     for index, (name, labels) in enumerate(classes.items()):
         properties[f"classes.{name}" if index else "classes"] = json.dumps(labels, ensure_ascii=False)
     opened = time.monotonic()
@@ -54,7 +59,9 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     trial = try_guesses(session, inputs, plan) if try_out else Trial()
     seconds = {"read": read - began, "proof": proved - read, "check": opened - proved}
     seconds["trial"] = time.monotonic() - opened
-    return Facts(model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds)
+    return Facts(
+        model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds, length
+    )
 
 
 def _check_external_data(proto: ModelProto, folder: Path) -> int:
@@ -79,7 +86,7 @@ def _signature(
     for each in engine.get_overridable_initializers():
         inputs.append(edges.describe(each, "input", each.name in scalars, optional=True))
     outputs = []
-    for each in engine.get_outputs():
+    for each in engine.get_outputs()[: len(session.output_names)]:
         spec = edges.describe(each, "output", each.name in scalars)
         datatype = "BF16" if spec.name in widened else spec.datatype
         outputs.append(

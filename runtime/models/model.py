@@ -74,6 +74,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     bfloat16_outputs: tuple[str, ...] = ()
     # By input: the rows of the smallest table that it picks from.
     index_bounds: dict[str, int] = {}
+    # The longest sequence that its position table has room for; only used to explain a failure.
+    max_length: int | None = None
     rows: RowPlan = RowPlan(False, "")
     confirmed: bool = False
     batching: Batching = Batching()
@@ -94,14 +96,6 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
         return counted or (
             inputs[0].shape[0] if self.batched and inputs and inputs[0].shape and len(inputs[0].data) else 1
         )
-
-    def has_batch_axis_first(self, output: Tensor) -> bool:
-        """Also true of a fixed batch that was sent another number of rows than it declares."""
-        plan = self.rows
-        is_resized = (
-            plan.independent and plan.fixed_rows is not None and output.shape[:1] != (plan.fixed_rows,)
-        )
-        return self.batched or (is_resized and plan.output_axes.get(output.name) == 0)
 
     def merging(self) -> tuple[bool, str]:
         """Whether requests share runs, and why."""

@@ -1,6 +1,5 @@
 """Applies onnxruntime's quantizer, which reads one graph, to every graph of a model."""
 
-import platform
 from collections.abc import Collection, Mapping
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -15,12 +14,11 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 from runtime.devices.device import Device
 from runtime.graphs.builder import Builder
 from runtime.graphs.files import load_external_data, read_model, write_loaded
+from runtime.graphs.fitting.overflow import products_saturate
 from runtime.graphs.int8.calibration import Range, Ranges
 from runtime.graphs.int8.choice import Scope, activations, choose, exposed_names, scopes
 from runtime.graphs.int8.prepare import PER_CHANNEL_OPSET
 from runtime.graphs.walk import all_graphs, reads, rename, tensor_names
-
-_EXACT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "amx_int8"}
 
 
 def write_quantized(
@@ -61,6 +59,7 @@ def _quantize_graph(
     result = QDQQuantizer(
         alone,
         per_channel=builder.opset >= PER_CHANNEL_OPSET,
+        # Where 8-bit weights would need a slower kernel to stay exact, 7 bits keep the fast one.
         reduce_range=not device.is_accelerator and products_saturate(),
         weight_qType=QuantType.QInt8,
         # The CPU's fast kernels take unsigned data; accelerators want it signed and centred on zero.
@@ -135,10 +134,3 @@ def _in_order(graph: GraphProto) -> list[NodeProto]:
         for index, node in enumerate(graph.node)
     }
     return [graph.node[index] for index in TopologicalSorter(needs).static_order()]
-
-
-def products_saturate() -> bool:
-    """Without VNNI, x86 sums pairs of 8-bit products in 16 bits, which only 7-bit weights cannot overflow."""
-    if platform.machine() != "x86_64":
-        return False
-    return _EXACT_PRODUCT_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
