@@ -5,7 +5,6 @@ from pathlib import Path
 import msgspec
 
 from runtime.batching.rows import RowPlan
-from runtime.devices.served import SERVED_SUFFIX as SERVED_SUFFIX
 from runtime.tensors import StoredTensor, TensorSpec
 
 

@@ -177,14 +177,6 @@ def test_a_text_that_is_too_long_is_told_the_limit(webgpu, server, name, case, o
 
 
 @pytest.mark.slow
-def test_a_block_quantized_table_is_checked(webgpu, name):
-    codes = np.arange(320, dtype=np.uint8).reshape(10, 32)
-    nodes = "y = com.microsoft.GatherBlockQuantized<bits = 8, block_size = 32>(codes, i, scales)"
-    model = computed(nodes, codes=codes, scales=np.ones((10, 1), np.float32))
-    check(webgpu, name, model, [{"x": np.int64([8, 0])}], [{"x": np.int64([9])}])
-
-
-@pytest.mark.slow
 def test_the_images_of_regions_are_checked(webgpu, name):
     weights = {"images": models.floats(2, 1, 4, 4), "regions": np.float32([[0, 0, 3, 3]])}
     model = computed("y = RoiAlign(images, regions, i)", "float[N, 1, 1, 1] y", **weights)

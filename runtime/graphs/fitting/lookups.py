@@ -30,6 +30,7 @@ class Lookup(NamedTuple):
 
 _ALONG_AN_AXIS = [Lookup(1, 0, "axis")]
 _BY_COORDINATES = [Lookup(1, 0, "batch_dims", has_coordinates=True)]
+# GatherBlockQuantized is not here: its definition gives zeros beyond the table, on the CPU too.
 LOOKUPS = {
     "Gather": _ALONG_AN_AXIS,
     "GatherElements": _ALONG_AN_AXIS,
@@ -37,7 +38,6 @@ LOOKUPS = {
     "ScatterElements": _ALONG_AN_AXIS,
     "GatherND": _BY_COORDINATES,
     "ScatterND": _BY_COORDINATES,
-    "GatherBlockQuantized": [Lookup(1, 0, "gather_axis")],
     "RoiAlign": [Lookup(2, 0, allows_negative=False)],
     "RotaryEmbedding": [Lookup(3, 1, allows_negative=False)],
     "EmbedLayerNormalization": [

@@ -34,7 +34,7 @@ def _limits(graph: GraphProto, constants: Constants) -> Iterator[int]:
             fixed.update(node.output)
         elif (first := _first_position(node, firsts, constants)) is not None:
             firsts.update(dict.fromkeys(node.output, first))
-        elif op in ("Gather", "GatherBlockQuantized") and data in tables and input_at(node, 1) in firsts:
+        elif op == "Gather" and data in tables and input_at(node, 1) in firsts:
             if setting(node, "axis") == 0:
                 yield from (rows - firsts[node.input[1]] for rows in tables[data].dims[:1])
         elif op == "Slice" and data in tables and input_at(node, 2) not in fixed:
