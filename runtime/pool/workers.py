@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import select
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _ASLEEP_SECONDS = 10.0
 _OPEN_SECONDS = 600.0
+_TURN_AWAY_SECONDS = 0.5
 _WAIT_FOR_START_SECONDS = 30.0
 
 
@@ -170,7 +172,9 @@ class WorkerProcess:
             except errors.UnavailableError as error:
                 self.failing_since = self.failing_since or time.monotonic()
                 log.error("%s", error)
-                await asyncio.sleep(pause)
+                for _ in range(round(pause / _TURN_AWAY_SECONDS)):
+                    await asyncio.sleep(_TURN_AWAY_SECONDS)
+                    _turn_away(self.socket)
                 pause = min(2 * pause, 2 if isinstance(error, errors.ShortageError) else 10)
 
     async def _watch(self, idle_limit: float | None) -> bool:
@@ -258,6 +262,15 @@ class DeviceWorkers:
         for worker in (self.main, self._spare):
             if worker.peer:
                 worker.peer.notify("drop", key)
+
+
+def _turn_away(listener: socket.socket) -> None:
+    """Closes the connections that wait for a worker. Their requests go to another device, or end in a 503."""
+    waiting = select.poll()
+    waiting.register(listener, select.POLLIN)
+    with contextlib.suppress(OSError), contextlib.ExitStack() as accepted:
+        while waiting.poll(0):
+            accepted.enter_context(listener.accept()[0])
 
 
 async def _connection_attempt(listener: socket.socket) -> None:

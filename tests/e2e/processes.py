@@ -28,6 +28,16 @@ def stallable(folder):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
+def unstartable(folder, title):
+    """An environment in which processes of this title end at once, while the returned file exists."""
+    (flag := folder / "broken").touch()
+    env = stallable(folder)
+    (folder / "sitecustomize.py").write_text(
+        f"import os, sys\nif sys.orig_argv[-1] == {title!r} and os.path.exists({str(flag)!r}): os._exit(1)"
+    )
+    return env, flag
+
+
 def supervisor(server):
     return psutil.Process(server.process.pid)
 

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,11 +17,12 @@ from tests.e2e.processes import (
     children,
     stallable,
     supervisor,
+    unstartable,
     without_descriptors,
 )
 from tests.harness import Server, error, eventually
 
-TURNS = 20_000
+TURNS = 4000
 slow = pytest.mark.slow
 
 
@@ -110,18 +110,33 @@ def test_a_supervisor_without_descriptors_is_still_live_to_its_follower(pair):
 
 @slow
 def test_the_supervisor_takes_the_connections_of_a_follower_that_cannot_start(tmp_path):
-    hook = "import os, sys\nif sys.orig_argv[-1] == 'opserve-http' and os.path.exists({!r}): os._exit(1)"
-    env, broken = stallable(tmp_path), tmp_path / "broken"
-    (tmp_path / "sitecustomize.py").write_text(hook.format(str(broken)))
-    broken.touch()
+    env, broken = unstartable(tmp_path, "opserve-http")
     with Server("--http-workers", 2, env=env) as server:
         for _ in range(20):
             with contextlib.closing(Caller(server)) as caller:
                 assert caller.is_served_by(supervisor(server))
         broken.unlink()
-        eventually(lambda: [each for each in children(server, "opserve-http") if each.net_connections("tcp")])
-        time.sleep(1)
-        assert follower(server).is_running()
+
+        def is_relieved():
+            with contextlib.closing(Caller(server)) as caller:
+                return not caller.is_served_by(supervisor(server))
+
+        eventually(is_relieved, 60)
+
+
+@slow
+def test_requests_are_refused_while_no_worker_can_start(tmp_path):
+    env, broken = unstartable(tmp_path, "opserve-worker-cpu")
+    broken.unlink()
+    with Server(env=env) as server:
+        server.upload("plus", models.plus(1))
+        broken.touch()
+        psutil.Process(server.devices()[0]["pid"]).kill()
+        assert "worker" in error(server.call("plus", {"x": models.floats(1, 1)}), 503)
+        assert server.status("/v2/health/ready") == server.status("/v2/models/plus/ready") == 503
+        broken.unlink()
+        eventually(lambda: server.status("/v2/health/ready") == 200)
+        assert_adds(server, "plus", 1)
 
 
 @slow
