@@ -235,6 +235,7 @@ class Loader:
             size_bytes=facts.size_bytes,
             bfloat16_outputs=facts.bfloat16_outputs,
             index_bounds=facts.index_bounds,
+            max_length=facts.max_length,
             rows=facts.rows,
             confirmed=facts.rows.fixed_rows == 1,
         )
