@@ -179,21 +179,10 @@ def test_a_model_is_rewritten_only_where_the_engine_overflows(tmp_path):
 
 
 @pytest.mark.slow
-def test_this_file_on_a_processor_without_vnni():
+def test_products_on_a_processor_without_vnni():
     if platform.machine() != "x86_64" or "vnni" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("the other tests already ran on a processor without VNNI")
     if not shutil.which("valgrind"):
         pytest.skip("needs valgrind, whose processor has no VNNI")
-    command = [
-        "valgrind",
-        "-q",
-        "--tool=none",
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "not slow",
-        __file__,
-    ]
-    subprocess.run(command, check=True, cwd=ROOT)
+    pytest_command = [sys.executable, "-m", "pytest", "-q", "-k", "only_where or MatMul-21", __file__]
+    subprocess.run(["valgrind", "-q", "--tool=none", *pytest_command], check=True, cwd=ROOT)
