@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -149,7 +150,7 @@ class Profiler:
         if device.name not in version.plans:
             version.plans[device.name] = await self._sandbox.call(
                 "runtime.profiling.plan:build_plan",
-                version.bundle.model,
+                Path(version.base.path),
                 device,
                 version.base.inputs,
                 version.base.outputs,
