@@ -189,8 +189,7 @@ def test_sizes_are_checked_on_the_host_and_add_no_copy(webgpu, name):
     assert "beyond its table" in error(webgpu.call(name, {"x": models.floats(2, 1)}), 400)
     tasks = webgpu.json(f"/v2/models/{name}/plan")["tasks"]
     assert (
-        "Less" in (ops := {task["op_type"] for task in tasks})
-        and not {"MemcpyToHost", "MemcpyFromHost"} & ops
+        "Div" in (ops := {task["op_type"] for task in tasks}) and not {"MemcpyToHost", "MemcpyFromHost"} & ops
     )
 
 

@@ -114,7 +114,8 @@ class _Checks:
 
     def _check_size(self, node: NodeProto, lookup: Lookup, needed: str) -> None:
         size = self._size(node.input[lookup.table], setting(node, lookup.axis_setting))
-        zero = self._stop(self._less(size, needed), _message(node))
+        # The quotient is 0 exactly if the size is enough. A comparison would draw the check onto WebGPU.
+        zero = self._stop(self._add("Div", needed, self._add("Add", size, self._integer(1))), _message(node))
         # A constant index stays one, so that the engine still fuses its Gather, or keeps it on the host.
         if node.op_type != "Gather":
             self._run_after(zero, node, lookup)
@@ -133,7 +134,7 @@ class _Checks:
             harmless = add("Where", is_wrong, self._integer(0), indices)
             node.input[lookup.indices] = add("Cast", harmless, to=lookup.index_type)
             return
-        zero = self._stop(flag, _message(node, stored_rows))
+        zero = self._stop(add("Cast", flag, to=TensorProto.INT64), _message(node, stored_rows))
         # The zero lies on the device, and would take a node that runs on the host there too.
         if node.output[0] not in self._hosted:
             self._run_after(zero, node, lookup)
@@ -168,9 +169,9 @@ class _Checks:
         start, one = self._scalar(size), self._integer(1)
         return self._add("Range", start, self._add("Add", start, one), one)
 
-    def _stop(self, is_wrong: str, message: str) -> str:
-        """Gives a tensor of one zero, or fails because one value cannot take the shape [2]."""
-        shape = self._add("Add", self._add("Cast", is_wrong, to=TensorProto.INT64), self._integer(1))
+    def _stop(self, excess: str, message: str) -> str:
+        """Gives a tensor of one zero if `excess` is [0]. Otherwise that one value does not fit the shape."""
+        shape = self._add("Add", excess, self._integer(1))
         zero = self._add("Reshape", self._builder.constant(np.zeros((1, 1), np.float32)), shape)
         self._stops[zero] = message
         return zero
