@@ -25,7 +25,8 @@ x-server: &server
       exec opserve serve --demo
   init: true
   restart: unless-stopped
-  stop_grace_period: 40s
+  # The longest run (60 s), and 20 s for the server to end its processes.
+  stop_grace_period: 80s
   depends_on: *after-keys
   tmpfs: [/tmp]
   volumes:
@@ -60,6 +61,7 @@ services:
     <<: *server
     profiles: [gpu]
     build: {context: ., target: cuda}
+    environment: {OPSERVE_DEVICES: gpu}
     ports: ["127.0.0.1:8001:8000"]
     deploy:
       resources:

@@ -1,10 +1,12 @@
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from benchmarks.processes import ROOT, answers, free_ports, running
+from runtime.runtime import RuntimeSettings
 from tests.deploy.programs import DEPLOY, adder, client, run
 
 pytestmark = pytest.mark.deploy
@@ -27,6 +29,17 @@ def test_profiles_add_traffic_and_the_gpu():
     assert services().keys() == ALWAYS
     assert services("--profile=traffic").keys() == ALWAYS | {"traffic"}
     assert services("--profile=gpu").keys() == ALWAYS | {"opserve-gpu"}
+
+
+def test_the_gpu_server_takes_only_gpus():
+    assert services("--profile=gpu")["opserve-gpu"]["environment"]["OPSERVE_DEVICES"] == "gpu"
+
+
+def test_the_grace_period_outlasts_the_longest_run():
+    minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", services()["opserve"]["stop_grace_period"]).groups(
+        0
+    )
+    assert 60 * int(minutes) + int(seconds) >= RuntimeSettings(store="").run_timeout_seconds + 20
 
 
 def test_ports_are_published_on_loopback_and_mounted_files_exist():

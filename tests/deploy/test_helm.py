@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from benchmarks.processes import answers, free_ports, running
+from runtime.runtime import RuntimeSettings
 from tests.deploy.programs import DEPLOY, client, program, run
 from tests.harness import Server, eventually
 
@@ -25,7 +26,7 @@ VALUES = {
     "shared-volume": [
         "replicas=3",
         "store.volume.accessMode=ReadWriteMany",
-        "service.sessionAffinity=ClientIP",
+        "service.sessionAffinity=ClientIP,tmpOnNode=true",
     ],
     "everything": [
         "store.s3.url=s3://models/opserve,store.s3.endpoint=http://s3:8333,store.s3.existingSecret=s3",
@@ -127,8 +128,8 @@ def settings(release):
     return [f"--set={value}" for value in VALUES[release]]
 
 
-def rendered(home, release):
-    documents = yaml.safe_load_all(helm(home, "template", release, CHART, *settings(release)))
+def rendered(home, release, *more):
+    documents = yaml.safe_load_all(helm(home, "template", release, CHART, *settings(release), *more))
     return {document["kind"]: document for document in documents if document}
 
 
@@ -190,3 +191,71 @@ def test_the_server_takes_the_pods_arguments_and_answers_its_probes(tmp_path):
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             assert server.status(container[probe]["httpGet"]["path"]) == 200
         assert server.status("/metrics") == 401
+
+
+def deployment(home, *values, release="shared-volume"):
+    return rendered(home, release, *(f"--set={each}" for each in values))["Deployment"]["spec"]
+
+
+def container_of(spec):
+    return spec["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("values", "drain_and_run_seconds"),
+    [
+        ("drainSeconds=10", 10 + RuntimeSettings(store="").run_timeout_seconds),
+        ("drainSeconds=3,args={--run-timeout,300}", 303),
+        ("drainSeconds=0,args={--run-timeout=5,--demo,--run-timeout=90.5}", 91),
+        ("drainSeconds=0,env[0].name=OPSERVE_RUN_TIMEOUT,env[0].value=200", 200),
+    ],
+)
+def test_the_grace_period_outlasts_the_drain_and_the_longest_run(tmp_path, values, drain_and_run_seconds):
+    pod = deployment(tmp_path, values)["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] == drain_and_run_seconds + 20
+
+
+def test_a_pod_whose_models_all_failed_is_unready_but_not_restarted(tmp_path):
+    container = container_of(deployment(tmp_path))
+    (tmp_path / "broken.onnx").write_bytes(b"not a model")
+    with Server(tmp_path / "broken.onnx", wait=False) as server:
+        assert eventually(lambda: server.status(container["startupProbe"]["httpGet"]["path"]) == 200, 120)
+        assert eventually(lambda: "failed" in server.get("/v2/health/ready").text)
+        statuses = [
+            server.status(container[probe]["httpGet"]["path"])
+            for probe in ("startupProbe", "livenessProbe", "readinessProbe")
+        ]
+    assert statuses == [200, 200, 503]
+
+
+@pytest.mark.parametrize("gpus", ["gpu.count=2", r"resources.limits.nvidia\.com/gpu=1"])
+def test_a_gpu_pod_does_not_start_on_its_cpu(tmp_path, gpus):
+    _, *options = container_of(deployment(tmp_path, gpus))["args"]
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "OPSERVE_DEVICES": "auto"}
+    with Server(*options, f"--store={tmp_path}/store", env=hidden, wait=False) as server:
+        assert server.process.wait(120) == 1
+        assert "no GPU is visible" in server.log
+
+
+def test_devices_that_the_user_names_win(tmp_path):
+    by_variable = "env[0].name=OPSERVE_DEVICES,env[0].value=tensorrt:0"
+    assert "--devices=gpu" not in container_of(deployment(tmp_path, "gpu.count=1", by_variable))["args"]
+    assert "--devices=gpu" not in container_of(deployment(tmp_path))["args"]
+    by_argument = container_of(deployment(tmp_path, "gpu.count=1", "args={--devices=cpu}"))["args"]
+    with Server(*by_argument[1:], f"--store={tmp_path}/store", "--drain-seconds=0") as server:
+        assert [each["name"] for each in server.devices()] == ["cpu"]
+
+
+@pytest.mark.parametrize(
+    ("values", "may_be_missing"), [("gpu.count=0", 0), ("gpu.count=1", 1), ("gpu.count=1,gpu.spare=true", 0)]
+)
+def test_an_upgrade_needs_no_spare_gpu(tmp_path, values, may_be_missing):
+    assert deployment(tmp_path, values)["strategy"]["rollingUpdate"]["maxUnavailable"] == may_be_missing
+
+
+def test_no_volume_has_a_limit_that_evicts_the_pod(tmp_path):
+    for release in VALUES:
+        assert "sizeLimit:" not in yaml.safe_dump(rendered(tmp_path, release))
+    spec = deployment(tmp_path, "tmpSize=3Gi,tmpStorageClass=fast", release="plain")
+    claim = spec["template"]["spec"]["volumes"][0]["ephemeral"]["volumeClaimTemplate"]["spec"]
+    assert (claim["resources"]["requests"]["storage"], claim["storageClassName"]) == ("3Gi", "fast")

@@ -43,14 +43,21 @@ resources:
   limits: {cpu: "2", memory: 4Gi}
 
 gpu:
-  # For each pod. Needs the image built with `--target cuda`.
+  # For each pod. Needs the image built with `--target cuda`. A pod whose GPU fails does not start.
   count: 0
   resourceName: nvidia.com/gpu
+  # Whether the cluster has GPUs for one more pod. Then an upgrade starts each new pod before it stops an old one.
+  spare: false
 
-# /tmp holds uploads in progress and a private copy of each loaded model.
+# /tmp holds uploads in progress and a private copy of each loaded model. Each pod gets a volume for it,
+# which is deleted with the pod.
 tmpSize: 10Gi
+# Default: the cluster's default class.
+tmpStorageClass: ""
+# For a cluster that cannot make volumes: keep /tmp on the node's disk, with no limit.
+tmpOnNode: false
 
-# How long a new pod may take to load the store's models.
+# How long a new pod may take to load the store's models, before the upgrade counts as failed.
 startupSeconds: 600
 # After SIGTERM a pod reports not ready but serves for this long, until no proxy sends it anything.
 drainSeconds: 10

@@ -45,3 +45,22 @@ securityContext:
   capabilities: {drop: [ALL]}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* Not empty when a pod has GPUs, by gpu.count or by its resources. */}}
+{{- define "opserve.hasGpus" -}}
+{{- $limits := get (.Values.resources | default dict) "limits" | default dict }}
+{{- if or (int .Values.gpu.count) (int (get $limits .Values.gpu.resourceName)) }}true{{ end }}
+{{- end }}
+
+{{/* What `env` gives to a variable. Takes the values and the variable's name. */}}
+{{- define "opserve.variable" -}}
+{{- range (first .).env }}{{ if eq .name (last $) }}{{ .value | default "set" }}{{ end }}{{ end }}
+{{- end }}
+
+{{/* The server's longest wait after SIGTERM: the drain, the longest run, and 20 s to end its processes. */}}
+{{- define "opserve.graceSeconds" -}}
+{{- $argument := regexFindAll "--run-timeout[= ]+[^ ]+" (join " " .Values.args) -1 | last | default "" }}
+{{- $variable := include "opserve.variable" (list .Values "OPSERVE_RUN_TIMEOUT") }}
+{{- $run := regexReplaceAll "^--run-timeout[= ]+" $argument "" | default $variable | float64 | default 60 }}
+{{- add .Values.drainSeconds (ceil $run | int) 20 }}
+{{- end }}

@@ -1,4 +1,5 @@
 {{- $shared := include "opserve.storeIsShared" . }}
+{{- $gpus := include "opserve.hasGpus" . }}
 {{- $s3 := .Values.store.s3 }}
 {{- if and (not $shared) (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
 {{- fail "Replicas need a shared store: set store.s3.url, or store.volume.accessMode=ReadWriteMany" }}
@@ -10,9 +11,13 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds (include "opserve.graceSeconds" .) }}
   strategy:
     type: RollingUpdate
-    {{- if $shared }}
+    {{- if and $shared $gpus (not .Values.gpu.spare) }}
+    # A new pod may have to wait for the GPUs of an old one.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 1}
+    {{- else if $shared }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
     {{- else }}
     # The old pod must let go of the volume first.
@@ -25,10 +30,9 @@ spec:
       labels: {{- include "opserve.selector" . | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
-      # A Service named opserve would otherwise set OPSERVE_PORT to a URL.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 40 }}
+      terminationGracePeriodSeconds: {{ include "opserve.graceSeconds" . }}
       securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       {{- range $field, $value := pick .Values "serviceAccountName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- if $value }}
@@ -50,6 +54,9 @@ spec:
             - --store={{ $s3.url | default "/data" }}
             - --drain-seconds={{ .Values.drainSeconds }}
             - --log-format=json
+            {{- if and $gpus (not (include "opserve.variable" (list .Values "OPSERVE_DEVICES"))) }}
+            - --devices=gpu
+            {{- end }}
             {{- if .Values.grpc.enabled }}
             - --grpc-port=8001
             {{- end }}
@@ -82,8 +89,9 @@ spec:
             {{- if .Values.grpc.enabled }}
             - {name: grpc, containerPort: 8001}
             {{- end }}
+          # Not `ready`: a restart mends neither a model that fails to load nor a store that is down.
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: http}
+            httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: {{ max 1 (div .Values.startupSeconds 2) }}
@@ -104,7 +112,20 @@ spec:
             {{- end }}
       volumes:
         - name: tmp
-          emptyDir: {sizeLimit: {{ .Values.tmpSize }}}
+          # A full volume fails the one upload. Passing an emptyDir's sizeLimit would evict the pod.
+          {{- if .Values.tmpOnNode }}
+          emptyDir: {}
+          {{- else }}
+          ephemeral:
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                {{- with .Values.tmpStorageClass }}
+                storageClassName: {{ . }}
+                {{- end }}
+                resources:
+                  requests: {storage: {{ .Values.tmpSize }}}
+          {{- end }}
         {{- if not $s3.url }}
         - name: store
           persistentVolumeClaim:

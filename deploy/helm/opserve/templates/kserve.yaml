@@ -13,14 +13,28 @@ spec:
   containers:
     - name: kserve-container
       {{- include "opserve.container" . | nindent 6 }}
-      args: [serve, /mnt/models, --port=8080, --store=/tmp/store, --drain-seconds={{ .Values.drainSeconds }}, --log-format=json]
+      args:
+        - serve
+        - /mnt/models
+        - --port=8080
+        - --store=/tmp/store
+        - --drain-seconds={{ .Values.drainSeconds }}
+        - --log-format=json
+        {{- if include "opserve.hasGpus" . }}
+        - --devices=gpu
+        {{- end }}
       ports:
         - {containerPort: 8080, protocol: TCP}
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
+      livenessProbe:
+        httpGet: {path: /v2/health/live, port: 8080}
+        initialDelaySeconds: 60
+        timeoutSeconds: 5
+        failureThreshold: 6
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
   volumes:
     - name: tmp
-      emptyDir: {sizeLimit: {{ .Values.tmpSize }}}
+      emptyDir: {}
 {{- end }}
