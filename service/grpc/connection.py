@@ -77,9 +77,7 @@ class GrpcConnection(Http2Connection):
     def count_buffered(self, change_bytes: int) -> None:
         """Counts input that is not yet taken as messages. Raises if the server has no room for it."""
         self._buffered_bytes += change_bytes
-        self.front.buffered_bytes += change_bytes
-        if change_bytes > 0:
-            self.front.check_room(self._buffered_bytes)
+        self.front.count_body(id(self), change_bytes, self._buffered_bytes if change_bytes > 0 else 0)
 
     def retire(self, within: float = 0) -> None:
         self.leave()

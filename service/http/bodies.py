@@ -47,11 +47,11 @@ class Buffering:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]
-        state["buffered_bytes"] = 0
+        state["body_owner"], state["buffered_bytes"] = None, 0
         try:
             await self._app(scope, receive, send)
         finally:
-            self._front.buffered_bytes -= state["buffered_bytes"]
+            self._front.count_body(state["body_owner"], -state["buffered_bytes"])
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -80,6 +80,7 @@ def limit_of(request: Request, max_bytes: int | None) -> int:
 async def read(request: Request, max_bytes: int | None = None) -> Buffer:
     front, limit, size = front_of(request), limit_of(request, max_bytes), 0
     declared = int(request.headers.get("content-length", 0)) if LENGTH_HEADER in request.headers else 0
+    owner = request.state.body_owner = request.path_params.get("name")
     body: bytearray | memoryview = bytearray()
     async for chunk in _chunks(request, limit):
         if declared > _HUGE_BYTES and declared > len(body) > _EARNEST_BYTES:
@@ -88,9 +89,8 @@ async def read(request: Request, max_bytes: int | None = None) -> Buffer:
             body[:size] = begun
         body[size : size + len(chunk)] = chunk
         size += len(chunk)
-        front.buffered_bytes += len(chunk)
         request.state.buffered_bytes += len(chunk)
-        front.check_room(size)
+        front.count_body(owner, len(chunk), size)
     return body
 
 

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from runtime import errors
 from service.http.exchange import JSON, Exchange, Reply, error_reply
 from service.http.front import ORDINARY_STARTS, Front, Ordinary
+from service.http.tls import stop_awaiting_close_notify
 from service.progress import MIN_PROGRESS_BYTES, Progress
 
 MAX_HEAD_BYTES = 64 << 10
@@ -51,6 +52,7 @@ class Connection(HttpToolsProtocol):
         "_is_in_body",
         "_is_parsing",
         "_missing_bytes",
+        "_owner",
         "_progress",
         "_refusal",
         "_running",
@@ -68,6 +70,8 @@ class Connection(HttpToolsProtocol):
         self._incomplete: Ordinary | None = None
         self._chunks: list[bytes | memoryview] = []
         self._missing_bytes = self._buffered_bytes = 0
+        # The model against which those bytes count.
+        self._owner = ""
         # Pipelined input that waits for the reply before it.
         self._held = b""
         # Whether uvicorn's parser is within a request, and within its body.
@@ -161,6 +165,8 @@ class Connection(HttpToolsProtocol):
         self.deadline = 0.0
         if self._exchange is None and self._incomplete is None:
             super().shutdown()
+            if self.scheme == "https" and self.transport.is_closing():
+                stop_awaiting_close_notify(self.transport)
 
     def check_progress(self, now: float) -> None:
         """Called every second. Drops a client that stalls in sending, or in reading, or that stays idle."""
@@ -250,12 +256,12 @@ class Connection(HttpToolsProtocol):
         self._chunks.append(data[:missing])
         self._missing_bytes -= len(data)
         self._buffered_bytes += len(data)
-        self._front.buffered_bytes += len(data)
-        if self._missing_bytes > 0:
-            try:
-                self._front.check_room(self._buffered_bytes)
-            except errors.UnavailableError as error:
-                self._refuse(error)
+        self._owner, is_whole = ordinary.head.target[0], self._missing_bytes <= 0
+        try:
+            self._front.count_body(self._owner, len(data), 0 if is_whole else self._buffered_bytes)
+        except errors.UnavailableError as error:
+            self._refuse(error)
+        if not is_whole:
             return
         body = b"".join(self._chunks)
         self._hold(data[missing:])
@@ -263,7 +269,7 @@ class Connection(HttpToolsProtocol):
         self._begin(ordinary, body)
 
     def _uncount(self) -> None:
-        self._front.buffered_bytes -= self._buffered_bytes
+        self._front.count_body(self._owner, -self._buffered_bytes)
         self._buffered_bytes = 0
 
     def _begin(self, ordinary: Ordinary, body: bytes | memoryview) -> None:

@@ -2,12 +2,14 @@
 
 import functools
 import re
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import httptools
 import msgspec
 
+from runtime.backlog import Backlog
 from runtime.errors import OpserveError, UnavailableError
 from runtime.models.model import REFORMAT
 from service.access import Access, Need
@@ -61,17 +63,20 @@ class Front:
         self.access = Access(settings)
         self.date = Date()
         self.is_draining = False
-        # The bytes of bodies that came through ASGI and are not yet answered.
-        self.buffered_bytes = 0
+        # The bytes of bodies that are not yet answered: by model, or for gRPC by connection.
+        self.bodies = Backlog(1, max(_BUFFERED_REQUESTS * settings.max_request_bytes, _MIN_BUFFERED_BYTES))
         # Replies that are ready, with their connections, until the end of this turn of the event loop.
         self.outbox: list[tuple[Connection, Reply]] = []
         # A client sends the same headers again and again, so what they mean is remembered.
         self.recognize = functools.lru_cache(maxsize=2048)(self._recognize)
 
-    def check_room(self, body_bytes: int) -> None:
-        """Called as a body grows, once its bytes so far are in `buffered_bytes`."""
-        limit = max(_BUFFERED_REQUESTS * self.settings.max_request_bytes, _MIN_BUFFERED_BYTES)
-        if body_bytes > SMALL_BODY_BYTES and self.buffered_bytes > limit:
+    def count_body(self, owner: Hashable, change_bytes: int, body_bytes: int = 0) -> None:
+        """Called as a body grows to `body_bytes`, and with a negative change once it is answered.
+
+        Raises if there is no room. The bytes count even then, until the caller gives them back.
+        """
+        self.bodies.add(owner, 0, change_bytes)
+        if body_bytes > SMALL_BODY_BYTES and not self.bodies.has_room(owner, 0, change_bytes):
             raise UnavailableError("too many large requests are under way at once")
 
     def _recognize(self, text: bytes) -> Ordinary | None:

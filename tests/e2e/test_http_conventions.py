@@ -1,15 +1,18 @@
 """What proxies, Prometheus and Kubernetes expect of any HTTP server."""
 
+import contextlib
 import email.utils
 import json
 import socket
+import subprocess
 import time
 
+import httpx
 import numpy as np
 import pytest
 
 from tests import models
-from tests.e2e.safety.wire import chunked, message
+from tests.e2e.safety.wire import Wire, chunked, head, message
 from tests.harness import Server, eventually, free_port, request
 
 
@@ -85,3 +88,51 @@ def test_a_port_variable_that_holds_a_number_still_counts():
     port = free_port()
     with Server(env=service_links("opserve", 80) | {"OPSERVE_GRPC_PORT": str(port)}) as server:
         assert eventually(lambda: f":{port}" in server.log)
+
+
+def test_an_idle_tls_client_does_not_hold_up_a_shutdown_and_a_slow_one_gets_its_reply(tmp_path):
+    cert, key = tmp_path / "cert", tmp_path / "key"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    subprocess.run([*command, "-keyout", key, "-out", cert], check=True, capture_output=True)
+    x = models.floats(1, 3_000_000)
+    with Server("--tls-cert", cert, "--tls-key", key, scheme="https") as server:
+        server.upload("same", models.identity())
+        headers = {"Inference-Header-Content-Length": "0"}
+        with (
+            httpx.Client(verify=False, trust_env=False, timeout=60) as slow,
+            slow.stream(
+                "POST", f"{server.url}/v2/models/same/infer", content=x.tobytes(), headers=headers
+            ) as reply,
+        ):
+            server.process.terminate()
+            assert eventually(lambda: "draining" in server.log)
+            time.sleep(0.5)
+            assert reply.read().endswith(x.tobytes())
+        assert server.process.wait(25) == 0  # The TLS layer would wait 30 s for the idle `server.http`.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [7 << 20, 60 << 20], ids=["fast path", "ASGI"])
+def test_a_flood_of_bodies_for_one_model_leaves_room_for_another(size):
+    one_process = {"OPSERVE_HTTP_WORKERS": "1"}
+    with Server("--max-request-bytes=64MiB", env=one_process) as server, contextlib.ExitStack() as flood:
+        for name in ("flooded", "other"):
+            server.upload(name, models.identity())
+        for _ in range((270 << 20) // size + 1):
+            wire = flood.enter_context(Wire(server))
+            with contextlib.suppress(OSError):
+                wire.send(
+                    head("POST", "/v2/models/flooded/infer", {"Content-Length": size}) + bytes(size - 1)
+                )
+
+        def status(name):
+            headers = {"Inference-Header-Content-Length": "0"}
+            with contextlib.suppress(httpx.TransportError):
+                return server.post(
+                    f"/v2/models/{name}/infer", content=bytes(48 << 20), headers=headers
+                ).status_code
+
+        assert status("flooded") != 200
+        assert status("other") == 200
+        flood.close()
+        assert eventually(lambda: status("flooded") == 200)

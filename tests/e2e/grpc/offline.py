@@ -55,7 +55,7 @@ def play(pieces):
         for _ in range(5):
             await asyncio.sleep(0)
         connection.connection_lost(None)
-        assert not failures and not connection.streams and front.buffered_bytes == 0, failures
+        assert not failures and not connection.streams and front.bodies.size_bytes == 0, failures
         return bytes(transport.written)
 
     return asyncio.run(run())
