@@ -15,6 +15,7 @@ RUN /opt/pip/bin/pip --python /opt/opserve/bin/python install --no-deps -r /sour
     && find numpy -type d -name tests -prune -exec rm -r {} + \
     && rm -rf onnx/backend/test simdjson/*.cpp simdjson/*.h onnxruntime/capi/libonnxruntime.so.*
 COPY pyproject.toml README.md /source/
+COPY opserve /source/opserve
 COPY runtime /source/runtime
 COPY service /source/service
 RUN /opt/pip/bin/pip --python /opt/opserve/bin/python install --no-deps /source \

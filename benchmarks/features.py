@@ -19,7 +19,7 @@ from benchmarks.contenders import (
     opserve_serving,
 )
 from benchmarks.workloads import IMAGE, SMALL, TEXT, Workload, noise
-from runtime.graphs import layouts
+from opserve.runtime.layouts import conversion as layouts
 
 INT8_TOLERANCE = 0.05
 TO_NHWC = {"from": "NCHW", "to": "NHWC"}

@@ -100,7 +100,7 @@ def opserve(
         serve = [
             sys.executable,
             "-m",
-            "service",
+            "opserve",
             "serve",
             "--port",
             port,

@@ -10,31 +10,31 @@ from typing import Protocol, Self
 
 import msgspec
 
-from runtime import errors, host
-from runtime.background import Background
-from runtime.batching.rows import RowPlan
-from runtime.devices import discovery, gauges
-from runtime.devices.device import Device
-from runtime.devices.messages import Report, WorkerSettings
-from runtime.executor import Executor
-from runtime.health import Health
-from runtime.ipc.sandbox import Sandbox
-from runtime.models.bundle import Bundle
-from runtime.models.folders import Folders
-from runtime.models.library import Library
-from runtime.models.loading import LOAD_SECONDS, Loader, Version
-from runtime.models.model import REFORMAT, Model
-from runtime.models.publishing import Publisher
-from runtime.models.registry import Registry
-from runtime.models.syncing import StoreSync
-from runtime.pool.pool import Pool, PoolSettings
-from runtime.pool.workers import DeviceWorkers
-from runtime.profiling.profiler import Profiler
-from runtime.profiling.trace import RunTrace
-from runtime.request import DEFAULT_OPTIONS, Answer
-from runtime.scratch import Scratch, remove_abandoned
-from runtime.store.store import Store
-from runtime.tensors import Array, Tensor
+from opserve.runtime.core import errors, host
+from opserve.runtime.core.background import Background
+from opserve.runtime.core.bundle import Bundle
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.messages import Report, WorkerSettings
+from opserve.runtime.core.model import REFORMAT, Model
+from opserve.runtime.core.request import DEFAULT_OPTIONS, Answer
+from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tensors import Array, Tensor
+from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.engines import discovery, gauges
+from opserve.runtime.files.scratch import Scratch, remove_abandoned
+from opserve.runtime.ipc.sandbox import Sandbox
+from opserve.runtime.lifecycle.folders import Folders
+from opserve.runtime.lifecycle.health import Health
+from opserve.runtime.lifecycle.library import Library
+from opserve.runtime.lifecycle.loading import LOAD_SECONDS, Loader, Version
+from opserve.runtime.lifecycle.publishing import Publisher
+from opserve.runtime.lifecycle.registry import Registry
+from opserve.runtime.lifecycle.syncing import StoreSync
+from opserve.runtime.lifecycle.workers import DeviceWorkers
+from opserve.runtime.profiling.profiler import Profiler
+from opserve.runtime.serving.executor import Executor
+from opserve.runtime.serving.pool import Pool, PoolSettings
+from opserve.runtime.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ class Runtime:
         paths = list(settings.paths)
         if settings.demo:
             paths.append(work.new_folder() / "demo.onnx")
-            await sandbox.call("runtime.models.demo:write", paths[-1], seconds=LOAD_SECONDS)
+            await sandbox.call("opserve.runtime.graphs.demo:write", paths[-1], seconds=LOAD_SECONDS)
             await work.keep(paths[-1].parent)
         self.folders = Folders(paths, registry, loader, library, store_sync, sandbox, work)
         for part in (registry, store_sync, self.folders, self._background):

@@ -8,8 +8,8 @@ import socket
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from runtime.errors import ForbiddenError, UnauthenticatedError
-from service.settings import Settings
+from opserve.runtime.core.errors import ForbiddenError, UnauthenticatedError
+from opserve.service.settings import Settings
 
 
 class Need(enum.Enum):

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from runtime import errors
-from runtime.executor import Executor
-from runtime.models.binding import Binder
-from runtime.models.model import Model
-from runtime.request import Answer, Cancellable
-from runtime.tensors import Tensor
-from service.metrics.ledger import Ledger
-from service.protocol.classification import classify, outputs_to_compute
-from service.protocol.request import InferRequest
-from service.reporting import Reporter, Timeline
-from service.status import CLIENT_GONE, status_of
+from opserve.runtime.core import errors
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.request import Answer, Cancellable
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.serving.binding import Binder
+from opserve.runtime.serving.executor import Executor
+from opserve.service.metrics.ledger import Ledger
+from opserve.service.protocol.classification import classify, outputs_to_compute
+from opserve.service.protocol.request import InferRequest
+from opserve.service.reporting import Reporter, Timeline
+from opserve.service.status import CLIENT_GONE, status_of
 
 R = TypeVar("R")
 

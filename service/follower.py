@@ -9,27 +9,27 @@ from collections.abc import Sequence
 import uvloop
 from starlette.types import Receive, Scope, Send
 
-from runtime import host
-from runtime.background import Background
-from runtime.executor import Executor
-from runtime.ipc.frames import restore
-from runtime.ipc.peer import Peer
-from runtime.models.model import Model
-from runtime.pool.pool import Pool, PoolSettings
-from runtime.request import Answer, Options
-from runtime.tensors import Tensor
-from service import logs
-from service.dataplane import Dataplane
-from service.http.app import follower_app
-from service.http.front import Front
-from service.http.proxy import Proxy
-from service.http.routes.server import LIVE_PATH, liveness
-from service.listening import listen
-from service.metrics.ledger import Ledger
-from service.metrics.totals import Handover
-from service.reporting import Reporter
-from service.settings import Settings
-from service.supervision import Supervision
+from opserve.runtime.core import host
+from opserve.runtime.core.background import Background
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.request import Answer, Options
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.ipc.frames import restore
+from opserve.runtime.ipc.peer import Peer
+from opserve.runtime.serving.executor import Executor
+from opserve.runtime.serving.pool import Pool, PoolSettings
+from opserve.service import logs
+from opserve.service.dataplane import Dataplane
+from opserve.service.http.app import follower_app
+from opserve.service.http.front import Front
+from opserve.service.http.proxy import Proxy
+from opserve.service.http.routes.server import LIVE_PATH, liveness
+from opserve.service.listening import listen
+from opserve.service.metrics.ledger import Ledger
+from opserve.service.metrics.totals import Handover
+from opserve.service.reporting import Reporter
+from opserve.service.settings import Settings
+from opserve.service.supervision import Supervision
 
 
 def main(connection: socket.socket, *listening: socket.socket) -> None:

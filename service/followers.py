@@ -8,16 +8,16 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from runtime import errors
-from runtime.background import Background
-from runtime.ipc.peer import Peer, PeerLostError
-from runtime.ipc.process import Child
-from runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, StallError, answer_of
-from runtime.request import Answer, Options
-from runtime.runtime import Runtime
-from runtime.tensors import Tensor
-from service.settings import Settings
-from service.supervision import HTTP_PROCESS_LIMITS
+from opserve.runtime.core import errors
+from opserve.runtime.core.background import Background
+from opserve.runtime.core.request import Answer, Options
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.ipc.peer import Peer, PeerLostError
+from opserve.runtime.ipc.process import Child
+from opserve.runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, StallError, answer_of
+from opserve.runtime.runtime import Runtime
+from opserve.service.settings import Settings
+from opserve.service.supervision import HTTP_PROCESS_LIMITS
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class Followers:
 
     async def _start(self, listening: Sequence[socket.socket]) -> tuple[Child, Peer]:
         runtime = self._runtime
-        child = Child("service.follower:main", "http", listening)
+        child = Child("opserve.service.follower:main", "http", listening)
         peer = await child.connect(self)
         runtime.registry.mirrors.add(peer)
         try:

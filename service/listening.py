@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from service.http.front import Front
-from service.http.listener import Listener
+from opserve.service.http.front import Front
+from opserve.service.http.listener import Listener
 
 
 def listen(
@@ -22,8 +22,8 @@ def listen(
     """Serves HTTP on the first socket, and gRPC on a second. The result ends once they have drained."""
     listeners = [Listener(front, app)]
     if len(sockets) > 1:
-        from service.grpc.calls import route
-        from service.grpc.connection import GrpcConnection
+        from opserve.service.grpc.calls import route
+        from opserve.service.grpc.connection import GrpcConnection
 
         protocol = functools.partial(GrpcConnection, route=functools.partial(route, answer_grpc))
         listeners.append(Listener(front, app, protocol=protocol))

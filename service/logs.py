@@ -31,5 +31,5 @@ def configure(log_format: str) -> None:
         )
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    for package in ("runtime", "service"):
+    for package in ("opserve",):
         logging.getLogger(package).setLevel(logging.INFO)

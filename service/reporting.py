@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from runtime.errors import InvalidError
+from opserve.runtime.core.errors import InvalidError
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Reporter:
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
         ):
             try:
-                from service.spans import Spans
+                from opserve.service.spans import Spans
             except ImportError:
                 raise InvalidError(
                     "an OpenTelemetry endpoint is set, but opserve's 'otel' extra is not installed"

@@ -14,15 +14,15 @@ import socket
 import time
 from collections.abc import Sequence
 
-from runtime import errors, host
-from runtime.background import Background
-from runtime.ipc.process import address_of, private_listener
-from runtime.runtime import Runtime
-from service import logs
-from service.dataplane import Dataplane
-from service.metrics.totals import Totals
-from service.reporting import Reporter
-from service.settings import Settings
+from opserve.runtime.core import errors, host
+from opserve.runtime.core.background import Background
+from opserve.runtime.ipc.process import address_of, private_listener
+from opserve.runtime.runtime import Runtime
+from opserve.service import logs
+from opserve.service.dataplane import Dataplane
+from opserve.service.metrics.totals import Totals
+from opserve.service.reporting import Reporter
+from opserve.service.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,9 @@ async def serve(settings: Settings) -> None:
         runtime = Runtime(settings.runtime, totals)
         cleanup.push_async_callback(runtime.stop)
         # FastAPI takes as long to import as the workers take to start, so the two overlap.
-        await asyncio.gather(runtime.start(), asyncio.to_thread(importlib.import_module, "service.http.app"))
+        await asyncio.gather(
+            runtime.start(), asyncio.to_thread(importlib.import_module, "opserve.service.http.app")
+        )
         await _listen(
             settings,
             runtime,
@@ -82,17 +84,17 @@ async def _listen(
     stop: asyncio.Event,
 ) -> None:
     """`sockets` holds those of each HTTP process, this one first."""
-    from service.followers import Followers
-    from service.http.app import supervisor_app
-    from service.http.front import Front
-    from service.http.listener import Listener
-    from service.listening import listen
+    from opserve.service.followers import Followers
+    from opserve.service.http.app import supervisor_app
+    from opserve.service.http.front import Front
+    from opserve.service.http.listener import Listener
+    from opserve.service.listening import listen
 
     front, background = Front(settings, dataplane), Background()
     app = supervisor_app(front, runtime, totals)
 
     async def answer_grpc(path: str, payload: bytes) -> bytes:
-        from service.grpc.methods import Methods
+        from opserve.service.grpc.methods import Methods
 
         return await Methods(front, runtime, totals).answer(path, payload)
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from runtime.runtime import RuntimeSettings
+from opserve.runtime.runtime import RuntimeSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):

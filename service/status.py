@@ -1,6 +1,6 @@
 """The HTTP status of each error. The metrics label requests with it, for gRPC too."""
 
-from runtime import errors
+from opserve.runtime.core import errors
 
 CLIENT_GONE = 499
 

@@ -5,9 +5,9 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 
-from runtime.errors import UnavailableError
-from runtime.ipc.peer import Peer
-from runtime.ipc.stalls import Limits, StallError, answer_of
+from opserve.runtime.core.errors import UnavailableError
+from opserve.runtime.ipc.peer import Peer
+from opserve.runtime.ipc.stalls import Limits, StallError, answer_of
 
 # An HTTP process never sleeps on its loop, but decoding the largest requests keeps it busy for long.
 HTTP_PROCESS_LIMITS = Limits(asleep_seconds=10, working_seconds=120)

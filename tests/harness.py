@@ -80,7 +80,7 @@ class Server:
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"{scheme}://{self.address}"
         self.options, self._wait = [str(each) for each in options], wait
-        self._command = command or [sys.executable, "-m", "service"]
+        self._command = command or [sys.executable, "-m", "opserve"]
         self._env = {
             **os.environ,
             "TMPDIR": str(self.temporary),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.tensors import FLOATS, Array, Tensor
+from opserve.runtime.core.tensors import FLOATS, Array, Tensor
 
 # As a share of a value plus the output's ordinary magnitude. Batched kernels sum in another order.
 _TOLERANCES = {"FP64": 1e-6, "FP32": 1e-3, "FP16": 1e-2, "BF16": 5e-2}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from runtime.batching.rows import PadPlan, RowPlan
-from runtime.errors import InvalidError
-from runtime.tensors import DTYPES, Array, Shape, Tensor
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.rows import PadPlan, RowPlan
+from opserve.runtime.core.tensors import DTYPES, Array, Shape, Tensor
 
 _NO_PADDING = PadPlan("", {}, {})
 _ONES = {datatype: np.ones(1, dtype).tobytes() for datatype, dtype in DTYPES.items() if datatype != "BYTES"}

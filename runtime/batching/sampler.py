@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 
-from runtime.batching import merging
-from runtime.batching.confirmation import TRIAL_ROWS, Row
-from runtime.batching.rows import RowPlan
-from runtime.tensors import StoredTensor, Tensor
+from opserve.runtime.batching import merging
+from opserve.runtime.batching.trial import TRIAL_ROWS, Row
+from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tensors import StoredTensor, Tensor
 
 _SHAPES = 32
 _ROW_BYTES = 16 << 20

@@ -1,1 +1,1 @@
-"""Features around a model: layouts, pipelines, state, weights and quantization."""
+"""Reads, inspects and rewrites ONNX files. Runs in sandboxes only."""

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, TensorProto, TensorShapeProto, ValueInfoProto
 
-from runtime.errors import InvalidError
-from runtime.graphs.axes import Axis, Layout, block_size, outer_axes, parse_pair
-from runtime.graphs.builder import Builder
-from runtime.graphs.files import ModelWriter, read_model
-from runtime.graphs.normalizing import Normalization, cast
-from runtime.graphs.options import Adaptation, InputSteps
-from runtime.graphs.shapes import datatype_name, declared, onnx_type
-from runtime.graphs.steps import Count, derive, shape_in, stored_sizes
-from runtime.graphs.walk import rename, tensor_names, unzip_map
-from runtime.tensors import DTYPES, Array
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import DTYPES, Array
+from opserve.runtime.core.variants import Adaptation, InputSteps
+from opserve.runtime.graphs.builder import Builder
+from opserve.runtime.graphs.files import ModelWriter, read_model
+from opserve.runtime.graphs.normalizing import Normalization, cast
+from opserve.runtime.graphs.shapes import datatype_name, declared, onnx_type
+from opserve.runtime.graphs.walk import rename, tensor_names, unzip_map
+from opserve.runtime.layouts.axes import Axis, Layout, block_size, outer_axes, parse_pair
+from opserve.runtime.layouts.steps import Count, derive, shape_in, stored_sizes
 
 # Earlier opsets broadcast by other rules.
 _OLDEST_OPSET = 7

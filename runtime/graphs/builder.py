@@ -7,9 +7,9 @@ from typing import Any, cast
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from runtime.graphs.steps import Dims, Pad, Slice, Step, Transpose
-from runtime.graphs.walk import all_nodes, tensor_names
-from runtime.tensors import Array
+from opserve.runtime.core.tensors import Array
+from opserve.runtime.graphs.walk import all_nodes, tensor_names
+from opserve.runtime.layouts.steps import Dims, Pad, Slice, Step, Transpose
 
 _DEFAULT_OPSET = 13
 

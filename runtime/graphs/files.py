@@ -8,8 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from runtime.errors import InvalidError
-from runtime.graphs.walk import all_tensors, tensor_bytes, weight_bytes
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.graphs.walk import all_tensors, tensor_bytes, weight_bytes
 
 # The engine maps external weights that start on a page.
 _PAGE_BYTES = 4096

@@ -9,11 +9,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from runtime.errors import InvalidError
-from runtime.graphs.builder import Builder
-from runtime.graphs.options import InputSteps
-from runtime.graphs.shapes import onnx_type
-from runtime.tensors import DTYPES, FLOATS, Array
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import DTYPES, FLOATS, Array
+from opserve.runtime.core.variants import InputSteps
+from opserve.runtime.graphs.builder import Builder
+from opserve.runtime.graphs.shapes import onnx_type
 
 _EXACT_IN_FP32 = ("BOOL", "UINT8", "INT8", "UINT16", "INT16", "FP16", "BF16", "FP32")
 _BEYOND_FP64 = ("INT64", "UINT64")

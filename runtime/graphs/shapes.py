@@ -7,8 +7,8 @@ from typing import NamedTuple
 import onnx
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from runtime.graphs.walk import all_graphs, all_tensors, all_weights
-from runtime.tensors import DATATYPES, DTYPES, Shape
+from opserve.runtime.core.tensors import DATATYPES, DTYPES, Shape
+from opserve.runtime.graphs.walk import all_graphs, all_tensors, all_weights
 
 # Inference reads the values of small tensors only: shapes, axes and bounds.
 _READ_ELEMENTS = 1024

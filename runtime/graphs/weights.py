@@ -13,11 +13,11 @@ import numpy as np
 import safetensors
 from onnx import TensorProto
 
-from runtime.errors import InvalidError
-from runtime.graphs.files import ModelWriter, read_model
-from runtime.graphs.shapes import datatype_name
-from runtime.graphs.walk import all_weights
-from runtime.tensors import DATATYPES, DTYPES, Array, Shape
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import DATATYPES, DTYPES, Array, Shape
+from opserve.runtime.graphs.files import ModelWriter, read_model
+from opserve.runtime.graphs.shapes import datatype_name
+from opserve.runtime.graphs.walk import all_weights
 
 _NPY_HEADER_BYTES = 1 << 14
 _SAFETENSORS_PREFIXES = {"F": "FP", "I": "INT", "U": "UINT"}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 import numpy as np
 
-from runtime.tensors import Array, Tensor
+from opserve.runtime.core.tensors import Array, Tensor
 
 SHARED_FROM_BYTES = 32 << 10
 _MOVED_BYTES = 2 << 10

@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import msgspec
 
-from runtime import errors
-from runtime.background import Background
-from runtime.ipc.frames import FrameReader, frame, invoke
+from opserve.runtime.core import errors
+from opserve.runtime.core.background import Background
+from opserve.runtime.ipc.frames import FrameReader, frame, invoke
 
 
 class Call(msgspec.Struct, array_like=True, tag=0):

@@ -12,8 +12,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from runtime import host
-from runtime.ipc.peer import Peer
+from opserve.runtime.core import host
+from opserve.runtime.ipc.peer import Peer
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.005

@@ -16,16 +16,16 @@ from typing import Any
 import msgspec
 import psutil
 
-from runtime import errors, host
-from runtime.background import Background
-from runtime.ipc import peer, stalls
-from runtime.ipc.frames import FrameReader, frame, invoke
-from runtime.ipc.process import Child, describe_exit, die_with, resolve
-from runtime.scratch import Scratch, lost_files
+from opserve.runtime.core import errors, host
+from opserve.runtime.core.background import Background
+from opserve.runtime.files.scratch import Scratch, lost_files
+from opserve.runtime.ipc import peer, stalls
+from opserve.runtime.ipc.frames import FrameReader, frame, invoke
+from opserve.runtime.ipc.process import Child, describe_exit, die_with, resolve
 
 _IDLE_SECONDS = 10
 _ASLEEP_SECONDS = 15.0
-_PRELOADED = "runtime.models.inspection"
+_PRELOADED = "opserve.runtime.graphs.inspection"
 
 
 class Sandbox:

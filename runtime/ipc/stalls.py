@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runtime.errors import UnavailableError
+from opserve.runtime.core.errors import UnavailableError
 
 TICK_SECONDS = 1.0
 # Debuggers and profilers stop a process for a moment only.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from runtime.profiling.report import Report, duration_text
+from opserve.runtime.profiling.report import Report, duration_text
 
 # Up to this many tasks, none is folded.
 MAX_UNFOLDED = 64

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from runtime.profiling.report import Profile, Report, category, summarize
-from runtime.profiling.trace import RunTrace
-from runtime.tensors import Shape
+from opserve.runtime.core.tensors import Shape
+from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.profiling.report import Profile, Report, category, summarize
 
 _IMAGE_RANK = 4
 _SHAPES_NAMED = 3

@@ -2,9 +2,9 @@
 
 from html import escape
 
-from runtime.profiling.boxes import Box, boxes_and_edges, heat_color, timed_tasks
-from runtime.profiling.layers import Placement, place
-from runtime.profiling.report import Report, duration_text
+from opserve.runtime.profiling.boxes import Box, boxes_and_edges, heat_color, timed_tasks
+from opserve.runtime.profiling.layers import Placement, place
+from opserve.runtime.profiling.report import Report, duration_text
 
 _BOX_WIDTH, _END_WIDTH, _BOX_HEIGHT, _ROW_HEIGHT = 250, 170, 38, 62
 _MARGIN, _HEADER_HEIGHT, _MIN_WIDTH = 20, 64, 460

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from runtime.graphs import pipelines
-from runtime.models.model import Model, Pipeline
-from runtime.profiling.report import Report, describe_end
-from runtime.profiling.trace import RunTrace
+from opserve.runtime.core.model import Model, Pipeline
+from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.profiling.report import Report, describe_end
+from opserve.runtime.serving import pipelines
 
 
 def chained_runs(steps: Sequence[tuple[str, list[RunTrace]]]) -> list[RunTrace]:

@@ -7,18 +7,18 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from runtime import errors
-from runtime.devices.device import Device
-from runtime.ipc.frames import restore
-from runtime.ipc.sandbox import Sandbox
-from runtime.models.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
-from runtime.models.registry import Registry
-from runtime.pool.pool import Pool
-from runtime.profiling import report
-from runtime.profiling.pipelines import chained_runs, joined_plan
-from runtime.profiling.report import Profile, Report, Source
-from runtime.profiling.trace import RunTrace
-from runtime.tensors import Tensor
+from opserve.runtime.core import errors
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.ipc.frames import restore
+from opserve.runtime.ipc.sandbox import Sandbox
+from opserve.runtime.lifecycle.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
+from opserve.runtime.lifecycle.registry import Registry
+from opserve.runtime.profiling import report
+from opserve.runtime.profiling.pipelines import chained_runs, joined_plan
+from opserve.runtime.profiling.report import Profile, Report, Source
+from opserve.runtime.serving.pool import Pool
 
 _MEASURE_SECONDS = 20.0
 _KEPT_MEASURED_RUNS = 32
@@ -93,7 +93,7 @@ class Profiler:
         device = self._device(version, device_name)
         blocks = device.kind in ("cuda", "tensorrt")
         answer = await (self._blocking_sandbox if blocks else self._sandbox).call(
-            "runtime.profiling.measuring:measure",
+            "opserve.runtime.graphs.measuring:measure",
             version.model, device, inputs, runs, _MEASURE_SECONDS,
             seconds=3 * _MEASURE_SECONDS + 2 * self._run_timeout_seconds,
         )  # fmt: skip
@@ -149,7 +149,7 @@ class Profiler:
         device = self._device(version, device_name)
         if device.name not in version.plans:
             version.plans[device.name] = await self._sandbox.call(
-                "runtime.profiling.plan:build_plan",
+                "opserve.runtime.graphs.plan:build_plan",
                 Path(version.base.path),
                 device,
                 version.base.inputs,

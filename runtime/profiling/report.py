@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from runtime.profiling.trace import NodeTime, RunTrace
-from runtime.tensors import TensorSpec, is_fixed
+from opserve.runtime.core.tensors import TensorSpec, is_fixed
+from opserve.runtime.core.traces import NodeTime, RunTrace
 
 Report = dict[str, Any]
 # Samples of the requests that the server answered, or runs that were made only to be profiled.

@@ -11,8 +11,8 @@ from typing import Any
 from obstore import exceptions
 from obstore.store import S3Store
 
-from runtime.errors import InvalidError
-from runtime.store.objects import Listed
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.store.objects import Listed
 
 # Parts in flight share the link, so together they must cross it within a request's time limit.
 _UPLOAD_PART_BYTES, _PARTS_IN_FLIGHT, _MAX_PARTS = 5 << 20, 4, 10_000

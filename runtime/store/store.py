@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from runtime import errors
-from runtime.models.bundle import Settings
-from runtime.store.objects import STAGING, FolderObjects, Objects
+from opserve.runtime.core import errors
+from opserve.runtime.core.bundle import Settings
+from opserve.runtime.store.objects import STAGING, FolderObjects, Objects
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Store:
         self._objects: Objects
         if location.startswith("s3://"):
             try:
-                from runtime.store.s3 import S3Objects
+                from opserve.runtime.store.s3 import S3Objects
             except ImportError:
                 raise errors.InvalidError(
                     "an S3 store needs opserve's 's3' extra: pip install obstore"

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from runtime.errors import InvalidError
-from runtime.models.bundle import inside
-from runtime.triton.schema import Config
+from opserve.runtime.core.bundle import inside
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.triton.schema import Config
 
 
 def expected(config: Config, folder: Path) -> dict[Path, str]:

@@ -9,12 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from msgspec.structs import replace
 
-from runtime.errors import InvalidError
-from runtime.graphs.state import zeros
-from runtime.models.bundle import inside
-from runtime.models.labels import read_labels
-from runtime.models.model import Batching, Control, Model, Pipeline, State, StateLink, Step
-from runtime.tensors import (
+from opserve.runtime.core.bundle import inside
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.model import Batching, Control, Model, Pipeline, State, StateLink, Step
+from opserve.runtime.core.tensors import (
     DTYPES,
     FLOATS,
     MAX_RANK,
@@ -26,8 +24,10 @@ from runtime.tensors import (
     has_batch_axis,
     shapes_agree,
 )
-from runtime.triton.description import REPORTED_BATCH_SIZE
-from runtime.triton.schema import Config
+from opserve.runtime.lifecycle.labels import read_labels
+from opserve.runtime.serving.sequences import zeros
+from opserve.runtime.triton.description import REPORTED_BATCH_SIZE
+from opserve.runtime.triton.schema import Config
 
 log = logging.getLogger(__name__)
 

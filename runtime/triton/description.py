@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from runtime.models.model import Model
-from runtime.tensors import TensorSpec, has_batch_axis
-from runtime.triton.schema import Config, new_config_class
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.tensors import TensorSpec, has_batch_axis
+from opserve.runtime.triton.schema import Config, new_config_class
 
 # What clients are told where the limit follows the measured cost.
 REPORTED_BATCH_SIZE = 256

@@ -15,10 +15,10 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import NamedTuple
 
-from runtime.errors import InvalidError, is_shortage
-from runtime.models.bundle import CONFIG, LABELS, inside
-from runtime.triton import checksums, schema
-from runtime.triton import config as triton
+from opserve.runtime.core.bundle import CONFIG, LABELS, inside
+from opserve.runtime.core.errors import InvalidError, is_shortage
+from opserve.runtime.triton import checksums, schema
+from opserve.runtime.triton import config as triton
 
 _SUFFIXES = (".onnx", ".ort")
 _USUAL_NAME = "model.onnx"

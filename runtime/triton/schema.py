@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import InvalidError, is_shortage
+from opserve.runtime.core.errors import InvalidError, is_shortage
 
 # A ModelConfig message.
 Config = Any

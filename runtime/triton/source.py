@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runtime import errors
-from runtime.models.bundle import CONFIG, inside
-from runtime.triton import checksums, repository, schema
-from runtime.triton.repository import Contents, Stamp
+from opserve.runtime.core import errors
+from opserve.runtime.core.bundle import CONFIG, inside
+from opserve.runtime.triton import checksums, repository, schema
+from opserve.runtime.triton.repository import Contents, Stamp
 
 
 @dataclass(eq=False)

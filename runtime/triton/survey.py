@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from runtime.errors import is_shortage
-from runtime.triton.repository import is_model_name
+from opserve.runtime.core.errors import is_shortage
+from opserve.runtime.triton.repository import is_model_name
 
 _SKIPPED = (".git", "__MACOSX", "lost+found")
 # Opening a folder costs about as much as reading this many of its entries.

@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from runtime.errors import InvalidError
-from runtime.models import archives
-from runtime.models.bundle import CONFIG, MANIFEST, Bundle, Manifest, Settings, inside
-from runtime.triton import checksums, schema
+from opserve.runtime.core.bundle import CONFIG, MANIFEST, Bundle, Manifest, Settings, inside
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.files import archives
+from opserve.runtime.triton import checksums, schema
 
 
 def check(bundle: Bundle) -> None:

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from runtime.errors import OpserveError
-from service.cli import commands
-from service.cli.serve import serve
+from opserve.runtime.core.errors import OpserveError
+from opserve.service.cli import commands
+from opserve.service.cli.serve import serve
 
 app = typer.Typer(
     help="An inference server for ONNX models.",
@@ -56,7 +56,7 @@ def main() -> None:
     try:
         app(prog_name="opserve")
     except (OpserveError, OSError) as error:
-        from service.cli.terminal import printable
+        from opserve.service.cli.terminal import printable
 
         message = str(error)
         if isinstance(error, OSError) and error.filename:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from runtime.errors import InvalidError, OpserveError
-from runtime.profiling.report import duration_text
-from runtime.tensors import Tensor
-from service.cli import inputs, load, terminal
-from service.cli.inputs import Request
-from service.cli.targets import Target
-from service.http import encoding
+from opserve.runtime.core.errors import InvalidError, OpserveError
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.profiling.report import duration_text
+from opserve.service.cli import inputs, load, terminal
+from opserve.service.cli.inputs import Request
+from opserve.service.cli.targets import Target
+from opserve.service.http import encoding
 
 _WARM_UP_SECONDS = 0.3
 _SATURATED = 0.9

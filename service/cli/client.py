@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import httpx
 
-from runtime.errors import InvalidError, OpserveError, UnavailableError
+from opserve.runtime.core.errors import InvalidError, OpserveError, UnavailableError
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runtime.errors import InvalidError
-from runtime.graphs.options import DEFAULT_TOLERANCE
-from service.cli.serve import option
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.variants import DEFAULT_TOLERANCE
+from opserve.service.cli.serve import option
 
 if TYPE_CHECKING:
-    from service.cli.client import Address
+    from opserve.service.cli.client import Address
 
 _SERVER = {"rich_help_panel": "Server"}
 
@@ -43,7 +43,7 @@ def push(
     admin_key: AdminKey = None,
 ) -> None:
     """Uploads a model, with its external data, as the next version of a name."""
-    from service.cli import uploads
+    from opserve.service.cli import uploads
 
     uploads.push(_address(context), file, name)
 
@@ -67,7 +67,7 @@ def profile(
     devices: Devices = "auto",
 ) -> None:
     """Shows where a model's time goes, by op type and by node."""
-    from service.cli import profiles, targets
+    from opserve.service.cli import profiles, targets
 
     targets.check_destination(trace)
     with targets.opened(model, _address(context), devices, compare) as target:
@@ -90,7 +90,7 @@ def bench(
     devices: Devices = "auto",
 ) -> None:
     """Measures throughput and latency by concurrency and batch size."""
-    from service.cli import benches, targets
+    from opserve.service.cli import benches, targets
 
     grid = _counts("--batch-size", batch_size), _counts("--concurrency", concurrency)
     with targets.opened(model, _address(context), devices) as target:
@@ -119,7 +119,7 @@ def quantize(
     devices: Devices = "auto",
 ) -> None:
     """Makes an INT8 version, and keeps it if it is within the tolerance and faster."""
-    from service.cli import quantizing, targets
+    from opserve.service.cli import quantizing, targets
 
     targets.check_destination(output)
     with targets.opened(model, _address(context), devices) as target:
@@ -130,13 +130,13 @@ def install_gpu(
     dry_run: Annotated[bool, option("--dry-run", "Print the steps, and change nothing.")] = False,
 ) -> None:
     """Replaces onnxruntime with its CUDA build in this Python environment."""
-    from service.cli import gpu
+    from opserve.service.cli import gpu
 
     gpu.install(dry_run)
 
 
 def _address(context: typer.Context) -> "Address":
-    from service.cli.client import Address
+    from opserve.service.cli.client import Address
 
     def is_typed(name: str) -> bool:
         source = context.get_parameter_source(name)

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from importlib import metadata, util
 
-from runtime.errors import OpserveError
-from service.cli import terminal
+from opserve.runtime.core.errors import OpserveError
+from opserve.service.cli import terminal
 
 _CPU, _GPU = "onnxruntime", "onnxruntime-gpu"
 _PACKAGES = [f"{_GPU}[cuda,cudnn]", "cuda-bindings"]

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from runtime.errors import InvalidError
-from runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensor
-from service.http import decoding
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensor
+from opserve.service.http import decoding
 
 Request = list[Tensor]
 

@@ -9,7 +9,7 @@ import httptools
 import httpx
 import uvloop
 
-from runtime.errors import UnavailableError
+from opserve.runtime.core.errors import UnavailableError
 
 # How long the last replies are awaited. The server's own run timeout normally ends them first.
 _GRACE_SECONDS = 600

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import InvalidError
-from runtime.profiling.report import duration_text
-from service.cli import inputs, terminal
-from service.cli.targets import Target
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.profiling.report import duration_text
+from opserve.service.cli import inputs, terminal
+from opserve.service.cli.targets import Target
 
 _SOURCES = {"live": "Sampled from live traffic.", "measured": "Measured now, apart from live traffic."}
 _TIMINGS = {

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import InvalidError, OpserveError
-from runtime.graphs import files
-from runtime.models import intake
-from runtime.profiling.report import duration_text
-from service.cli import inputs, terminal, uploads
-from service.cli.client import model_path
-from service.cli.targets import Target, check_destination
-from service.http import encoding
+from opserve.runtime.core.errors import InvalidError, OpserveError
+from opserve.runtime.graphs import files, intake
+from opserve.runtime.profiling.report import duration_text
+from opserve.service.cli import inputs, terminal, uploads
+from opserve.service.cli.client import model_path
+from opserve.service.cli.targets import Target, check_destination
+from opserve.service.http import encoding
 
 
 def quantize(

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import platformdirs
 import typer
 
-from runtime.errors import InvalidError
-from runtime.host import collect_seldom
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.host import collect_seldom
 
 
 class LogFormat(enum.StrEnum):
@@ -112,9 +112,9 @@ def serve(
     collect_seldom()
     import uvloop
 
-    from runtime.runtime import RuntimeSettings
-    from service import server
-    from service.settings import Settings
+    from opserve.runtime.runtime import RuntimeSettings
+    from opserve.service import server
+    from opserve.service.settings import Settings
 
     if bool(tls_cert) != bool(tls_key):
         raise InvalidError("--tls-cert and --tls-key go together")
@@ -158,7 +158,7 @@ def _devices(text: str) -> tuple[str, ...]:
     """`gpu` becomes the accelerators' names. So unlike `auto`, it stops the start if one of them fails."""
     if text.strip().lower() != "gpu":
         return tuple(text.split(","))
-    from runtime.devices import discovery
+    from opserve.runtime.engines import discovery
 
     if not (names := discovery.present()):
         raise InvalidError("--devices is gpu, but no GPU is visible; check the driver with nvidia-smi")

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import InvalidError, OpserveError
-from runtime.ipc.process import describe_exit, die_with
-from service.cli import terminal, uploads
-from service.cli.client import Address, Client, model_path
+from opserve.runtime.core.errors import InvalidError, OpserveError
+from opserve.runtime.ipc.process import describe_exit, die_with
+from opserve.service.cli import terminal, uploads
+from opserve.service.cli.client import Address, Client, model_path
 
 # A private server takes these from the environment, and none that say where it listens or what it serves.
 _INHERITED = re.compile(
@@ -96,7 +96,7 @@ def _private_server(devices: str) -> Iterator[Address]:
         options = ["--port", "0", "--store", f"{folder}/store", "--devices", devices]
         with log.open("wb") as output:
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "service", "serve", *options],
+                [sys.executable, "-P", "-m", "opserve", "serve", *options],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -8,12 +8,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import InvalidError
-from runtime.models import names
-from runtime.models.archives import is_archive
-from runtime.models.formats import may_have_external_data
-from service.cli import terminal
-from service.cli.client import Address, Client, model_path
+from opserve.runtime.core import names
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.files.archives import is_archive
+from opserve.runtime.graphs.formats import may_have_external_data
+from opserve.service.cli import terminal
+from opserve.service.cli.client import Address, Client, model_path
 
 SUFFIXES = re.compile(r"\.(onnx|ort|zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 
@@ -75,7 +75,8 @@ def _model_files(model: Path) -> dict[str, Path]:
         raise InvalidError(f"'{model}' is neither a file nor a folder")
     if is_archive(model) or not may_have_external_data(model):
         return {}
-    from runtime.models import bundle, intake
+    from opserve.runtime.core import bundle
+    from opserve.runtime.graphs import intake
 
     try:
         proto = intake.parse(model)

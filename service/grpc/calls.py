@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as messages
 
-from runtime import errors
-from runtime.tensors import Buffer
-from service.access import Need
-from service.grpc import reflection
-from service.grpc.connection import GrpcConnection
-from service.grpc.inference import Inference, Reply, field_start
-from service.grpc.methods import HEALTH_CHECK, HEALTH_WATCH, NEEDS, SERVICE
-from service.grpc.rpc import MAX_BACKLOG_BYTES, Rpc
-from service.grpc.status import CODINGS, NotGrpcError, UnimplementedError
+from opserve.runtime.core import errors
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.access import Need
+from opserve.service.grpc import reflection
+from opserve.service.grpc.connection import GrpcConnection
+from opserve.service.grpc.inference import Inference, Reply, field_start
+from opserve.service.grpc.methods import HEALTH_CHECK, HEALTH_WATCH, NEEDS, SERVICE
+from opserve.service.grpc.rpc import MAX_BACKLOG_BYTES, Rpc
+from opserve.service.grpc.status import CODINGS, NotGrpcError, UnimplementedError
 
 # Answers any method but inference: takes its path and its request, and gives its reply.
 Answerer = Callable[[str, bytes], Awaitable[bytes]]

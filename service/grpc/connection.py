@@ -7,11 +7,11 @@ from typing import Any, cast
 
 from uvicorn.server import ServerState
 
-from service.grpc.http2.connection import Http2Connection
-from service.grpc.http2.frames import Http2Error, Reason
-from service.grpc.rpc import Rpc
-from service.http.front import Front
-from service.progress import MIN_PROGRESS_BYTES, Progress
+from opserve.service.grpc.http2.connection import Http2Connection
+from opserve.service.grpc.http2.frames import Http2Error, Reason
+from opserve.service.grpc.rpc import Rpc
+from opserve.service.http.front import Front
+from opserve.service.progress import MIN_PROGRESS_BYTES, Progress
 
 # A stream may be silent for days, so only the kernel's probes can tell that its client's host is gone.
 _PROBE_AFTER_SECONDS = 120

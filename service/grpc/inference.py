@@ -8,12 +8,27 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as messages
 
-from runtime.errors import InvalidError, OpserveError
-from runtime.models.model import Model
-from runtime.tensors import DTYPES, Buffer, Shape, Tensor, checked_count, form_of, from_binary, pack_strings
-from service.dataplane import LARGE_BYTES, Call, Dataplane
-from service.protocol.request import InferRequest, assemble, check_counts, parse_version, refuse_shared_memory
-from service.reporting import Timeline
+from opserve.runtime.core.errors import InvalidError, OpserveError
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.tensors import (
+    DTYPES,
+    Buffer,
+    Shape,
+    Tensor,
+    checked_count,
+    form_of,
+    from_binary,
+    pack_strings,
+)
+from opserve.service.dataplane import LARGE_BYTES, Call, Dataplane
+from opserve.service.protocol.request import (
+    InferRequest,
+    assemble,
+    check_counts,
+    parse_version,
+    refuse_shared_memory,
+)
+from opserve.service.reporting import Timeline
 
 # A ModelInferResponse in parts, or an error. Serialized messages merge when they are joined, so tensors
 # need not be copied into a message and out again.

@@ -7,17 +7,17 @@ from google.protobuf.json_format import ParseDict
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as messages
 
-from runtime import errors
-from runtime.models.loading import Version
-from runtime.runtime import Runtime
-from runtime.triton.description import describe
-from service.access import Need
-from service.grpc.inference import parameters_of, parse
-from service.http.front import Front
-from service.metrics.statistics import statistics
-from service.metrics.totals import Totals
-from service.protocol import descriptions
-from service.protocol.request import load_arguments, parse_version
+from opserve.runtime.core import errors
+from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.runtime import Runtime
+from opserve.runtime.triton.description import describe
+from opserve.service.access import Need
+from opserve.service.grpc.inference import parameters_of, parse
+from opserve.service.http.front import Front
+from opserve.service.metrics.statistics import statistics
+from opserve.service.metrics.totals import Totals
+from opserve.service.protocol import descriptions
+from opserve.service.protocol.request import load_arguments, parse_version
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"

@@ -3,11 +3,11 @@
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from runtime import errors
-from runtime.tensors import Buffer
-from service.grpc.inference import parse
-from service.grpc.methods import SERVICE
-from service.grpc.rpc import Rpc
+from opserve.runtime.core import errors
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.grpc.inference import parse
+from opserve.service.grpc.methods import SERVICE
+from opserve.service.grpc.rpc import Rpc
 
 # The two versions have the same messages.
 PATHS = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")]

@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from runtime import errors
-from runtime.tensors import Buffer
-from service.dataplane import LARGE_BYTES
-from service.grpc import status
-from service.grpc.http2.frames import Reason
-from service.grpc.http2.stream import Stream
-from service.http import compression
-from service.progress import Progress
+from opserve.runtime.core import errors
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.dataplane import LARGE_BYTES
+from opserve.service.grpc import status
+from opserve.service.grpc.http2.frames import Reason
+from opserve.service.grpc.http2.stream import Stream
+from opserve.service.http import compression
+from opserve.service.progress import Progress
 
 if TYPE_CHECKING:
-    from service.grpc.connection import GrpcConnection
+    from opserve.service.grpc.connection import GrpcConnection
 
 # Before each message: whether it is compressed, and its length.
 _PREFIX = struct.Struct(">BI")

@@ -4,8 +4,8 @@ from urllib.parse import quote
 
 from grpc import StatusCode
 
-from runtime import errors
-from service.grpc.http2.headers import encode
+from opserve.runtime.core import errors
+from opserve.service.grpc.http2.headers import encode
 
 CODINGS = ("identity", "deflate", "gzip")
 

@@ -9,12 +9,12 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from runtime import errors
-from runtime.runtime import Runtime
-from service.http.bodies import Buffering, ReplyResponse
-from service.http.exchange import error_reply
-from service.http.front import Front
-from service.http.routes import (
+from opserve.runtime.core import errors
+from opserve.runtime.runtime import Runtime
+from opserve.service.http.bodies import Buffering, ReplyResponse
+from opserve.service.http.exchange import error_reply
+from opserve.service.http.front import Front
+from opserve.service.http.routes import (
     batching,
     console,
     examples,
@@ -25,9 +25,9 @@ from service.http.routes import (
     server,
     state,
 )
-from service.http.routes.common import BODY_TYPES, SCHEMA_REFERENCE, Error, content_of
-from service.metrics.totals import Totals
-from service.protocol import descriptions
+from opserve.service.http.routes.common import BODY_TYPES, SCHEMA_REFERENCE, Error, content_of
+from opserve.service.metrics.totals import Totals
+from opserve.service.protocol import descriptions
 
 
 def supervisor_app(front: Front, runtime: Runtime, totals: Totals) -> FastAPI:

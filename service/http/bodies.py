@@ -11,11 +11,11 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runtime import errors
-from runtime.tensors import Buffer
-from service.http import compression, decoding
-from service.http.exchange import LENGTH_HEADER, Reply
-from service.http.front import Front
+from opserve.runtime.core import errors
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.http import compression, decoding
+from opserve.service.http.exchange import LENGTH_HEADER, Reply
+from opserve.service.http.front import Front
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from isal import isal_zlib as zlib
 
-from runtime.errors import InvalidError, TooLargeError
-from runtime.tensors import Buffer
+from opserve.runtime.core.errors import InvalidError, TooLargeError
+from opserve.runtime.core.tensors import Buffer
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _PIECE_BYTES = 1 << 22

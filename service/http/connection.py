@@ -10,11 +10,11 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from runtime import errors
-from service.http.exchange import JSON, Exchange, Reply, error_reply
-from service.http.front import ORDINARY_STARTS, Front, Ordinary
-from service.http.tls import stop_awaiting_close_notify
-from service.progress import MIN_PROGRESS_BYTES, Progress
+from opserve.runtime.core import errors
+from opserve.service.http.exchange import JSON, Exchange, Reply, error_reply
+from opserve.service.http.front import ORDINARY_STARTS, Front, Ordinary
+from opserve.service.http.tls import stop_awaiting_close_notify
+from opserve.service.progress import MIN_PROGRESS_BYTES, Progress
 
 MAX_HEAD_BYTES = 64 << 10
 _FAST_HEAD_BYTES = 4096

@@ -12,13 +12,22 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from runtime.errors import InvalidError, TooLargeError
-from runtime.models.model import Model
-from runtime.tensors import DTYPES, Buffer, Shape, Tensor, checked_count, form_of, from_binary, pack_strings
-from service.http.cutouts import cut_out
-from service.protocol import reading
-from service.protocol.json_text import with_stand_ins
-from service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
+from opserve.runtime.core.errors import InvalidError, TooLargeError
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.tensors import (
+    DTYPES,
+    Buffer,
+    Shape,
+    Tensor,
+    checked_count,
+    form_of,
+    from_binary,
+    pack_strings,
+)
+from opserve.service.http.cutouts import cut_out
+from opserve.service.protocol import reading
+from opserve.service.protocol.json_text import with_stand_ins
+from opserve.service.protocol.request import InferRequest, assemble, check_counts, refuse_shared_memory
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from runtime.tensors import Buffer, Shape, Tensor
-from service.protocol import writing
-from service.protocol.request import InferRequest
+from opserve.runtime.core.tensors import Buffer, Shape, Tensor
+from opserve.service.protocol import writing
+from opserve.service.protocol.request import InferRequest
 
 
 def encode(

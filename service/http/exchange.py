@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from runtime import errors
-from runtime.graphs.layouts import parse_conversion
-from runtime.models.binding import Binder
-from runtime.models.model import REFORMAT, Model
-from runtime.request import Cancellable
-from runtime.tensors import Buffer, Tensor
-from service.dataplane import LARGE_BYTES, TIMING_HEADER, Call, Dataplane, Target
-from service.http import compression, decoding, encoding
-from service.protocol.request import InferRequest, sendable
-from service.reporting import Timeline
-from service.status import status_of
+from opserve.runtime.core import errors
+from opserve.runtime.core.model import REFORMAT, Model
+from opserve.runtime.core.request import Cancellable
+from opserve.runtime.core.tensors import Buffer, Tensor
+from opserve.runtime.layouts.conversion import parse_conversion
+from opserve.runtime.serving.binding import Binder
+from opserve.service.dataplane import LARGE_BYTES, TIMING_HEADER, Call, Dataplane, Target
+from opserve.service.http import compression, decoding, encoding
+from opserve.service.protocol.request import InferRequest, sendable
+from opserve.service.reporting import Timeline
+from opserve.service.status import status_of
 
 Headers = tuple[tuple[bytes, bytes], ...]
 

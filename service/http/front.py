@@ -9,18 +9,18 @@ from urllib.parse import unquote
 import httptools
 import msgspec
 
-from runtime.backlog import Backlog
-from runtime.errors import OpserveError, UnavailableError
-from runtime.models.model import REFORMAT
-from service.access import Access, Need
-from service.dataplane import Dataplane
-from service.http.date import Date
-from service.http.exchange import Exchange, Head, ReformatExchange, Reply
-from service.protocol.request import parse_version
-from service.settings import Settings
+from opserve.runtime.core.errors import OpserveError, UnavailableError
+from opserve.runtime.core.model import REFORMAT
+from opserve.runtime.serving.backlog import Backlog
+from opserve.service.access import Access, Need
+from opserve.service.dataplane import Dataplane
+from opserve.service.http.date import Date
+from opserve.service.http.exchange import Exchange, Head, ReformatExchange, Reply
+from opserve.service.protocol.request import parse_version
+from opserve.service.settings import Settings
 
 if TYPE_CHECKING:
-    from service.http.connection import Connection
+    from opserve.service.http.connection import Connection
 
 # Bodies up to this size are bounded by the limit of connections alone.
 SMALL_BODY_BYTES = 1 << 20

@@ -11,10 +11,10 @@ from typing import Any, cast
 import uvicorn
 from starlette.types import ASGIApp
 
-from runtime.background import Background
-from runtime.errors import InvalidError
-from service.http.connection import Connection
-from service.http.front import Front
+from opserve.runtime.core.background import Background
+from opserve.runtime.core.errors import InvalidError
+from opserve.service.http.connection import Connection
+from opserve.service.http.front import Front
 
 _GRACE_SECONDS = 5
 

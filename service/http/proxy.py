@@ -13,7 +13,7 @@ import h11
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from runtime.errors import InvalidError, UnavailableError
+from opserve.runtime.core.errors import InvalidError, UnavailableError
 
 _READ_BYTES = 1 << 18
 

@@ -6,10 +6,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from runtime.pool.workers import DeviceWorkers
-from runtime.runtime import Runtime
-from service.metrics.models import model_series
-from service.metrics.totals import Totals
+from opserve.runtime.lifecycle.workers import DeviceWorkers
+from opserve.runtime.runtime import Runtime
+from opserve.service.metrics.models import model_series
+from opserve.service.metrics.totals import Totals
 
 _DEVICE_HELP = {
     "queue_depth": "Requests that wait for the device.",

@@ -7,12 +7,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from runtime.devices.messages import Report
-from runtime.errors import OpserveError
-from runtime.models.model import Model
-from runtime.request import Answer
-from runtime.tensors import Array
-from service.status import status_of
+from opserve.runtime.core.errors import OpserveError
+from opserve.runtime.core.messages import Report
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.request import Answer
+from opserve.runtime.core.tensors import Array
+from opserve.service.status import status_of
 
 Vector = list[float]
 # What is counted of a model, and its labels.

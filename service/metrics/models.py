@@ -11,11 +11,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from runtime.models.model import REFORMAT, Model
-from runtime.runtime import Runtime
-from service.metrics.ledger import OP_BUCKETS, ROW_BUCKETS, SECONDS_BUCKETS
-from service.metrics.totals import Counts, Totals
-from service.status import CLIENT_GONE
+from opserve.runtime.core.model import REFORMAT, Model
+from opserve.runtime.runtime import Runtime
+from opserve.service.metrics.ledger import OP_BUCKETS, ROW_BUCKETS, SECONDS_BUCKETS
+from opserve.service.metrics.totals import Counts, Totals
+from opserve.service.status import CLIENT_GONE
 
 _OP = ("device", "op_type")
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from runtime.models.model import Model
-from service.metrics.totals import Counts, Totals
+from opserve.runtime.core.model import Model
+from opserve.service.metrics.totals import Counts, Totals
 
 
 def statistics(totals: Totals, models: Iterable[Model]) -> list[dict[str, Any]]:

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from runtime.devices.device import Device
-from runtime.ipc.frames import restore
-from runtime.ipc.peer import PeerLostError
-from runtime.models.model import Model
-from runtime.pool.pool import Pool
-from runtime.profiling.trace import RunTrace
-from runtime.runtime import Runtime
-from service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histograms
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.ipc.frames import restore
+from opserve.runtime.ipc.peer import PeerLostError
+from opserve.runtime.runtime import Runtime
+from opserve.runtime.serving.pool import Pool
+from opserve.service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histograms
 
 # Op types come from uploaded files. Past this many in one model, the rest count as one.
 _MAX_OP_TYPES = 128

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from runtime.errors import InvalidError
-from runtime.models.binding import Binder
-from runtime.tensors import FLOATS, Tensor, pack_strings
-from service.protocol.request import InferRequest
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import FLOATS, Tensor, pack_strings
+from opserve.runtime.serving.binding import Binder
+from opserve.service.protocol.request import InferRequest
 
 
 def outputs_to_compute(binder: Binder, request: InferRequest) -> tuple[str, ...]:

@@ -4,13 +4,13 @@ import functools
 from importlib import metadata
 from typing import Any
 
-from runtime.allowance import Allowance
-from runtime.errors import OpserveError
-from runtime.models.loading import Version
-from runtime.models.model import Model
-from runtime.runtime import Runtime
-from runtime.tensors import TensorSpec
-from runtime.triton.description import describe
+from opserve.runtime.core.allowance import Allowance
+from opserve.runtime.core.errors import OpserveError
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.tensors import TensorSpec
+from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.runtime import Runtime
+from opserve.runtime.triton.description import describe
 
 Description = dict[str, Any]
 

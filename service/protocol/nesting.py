@@ -4,8 +4,8 @@ import itertools
 import math
 import operator
 
-from runtime.errors import InvalidError
-from runtime.tensors import MAX_RANK, Shape
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import MAX_RANK, Shape
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from runtime.tensors import DTYPES, FLOATS, Array
+from opserve.runtime.core.tensors import DTYPES, FLOATS, Array
 
 # By datatype: the widest type of its kind.
 WIDE = {each: DTYPES["FP64" if each in FLOATS else each if each == "UINT64" else "INT64"] for each in DTYPES}

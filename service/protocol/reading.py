@@ -7,11 +7,11 @@ import math
 import msgspec
 import numpy as np
 
-from runtime.errors import InvalidError
-from runtime.tensors import DTYPES, FLOATS, Array, Shape, Tensor, checked_count, pack_strings
-from service.protocol.json_text import PIECE_BYTES, STAND_INS, in_pieces, split_at_strings
-from service.protocol.nesting import NOT_STRUCTURE, check_nesting, miscount
-from service.protocol.numbers import WIDE, parse_numbers
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import DTYPES, FLOATS, Array, Shape, Tensor, checked_count, pack_strings
+from opserve.service.protocol.json_text import PIECE_BYTES, STAND_INS, in_pieces, split_at_strings
+from opserve.service.protocol.nesting import NOT_STRUCTURE, check_nesting, miscount
+from opserve.service.protocol.numbers import WIDE, parse_numbers
 
 _RANGES = {"BOOL": (0, 1)} | {
     datatype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from runtime.errors import InvalidError, NotFoundError
-from runtime.request import DEFAULT_OPTIONS, Options
-from runtime.store.store import MAX_VERSION
-from runtime.tensors import Tensor
+from opserve.runtime.core.errors import InvalidError, NotFoundError
+from opserve.runtime.core.request import DEFAULT_OPTIONS, Options
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.store.store import MAX_VERSION
 
 T = TypeVar("T")
 Parameters = Mapping[str, Any]

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import orjson
 
-from runtime.tensors import DTYPES, Array, Tensor
+from opserve.runtime.core.tensors import DTYPES, Array, Tensor
 
 _PIECE_ELEMENTS = 1 << 17
 _N = ord("n")

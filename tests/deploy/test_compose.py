@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.processes import ROOT, answers, free_ports, running
-from runtime.runtime import RuntimeSettings
+from opserve.runtime.runtime import RuntimeSettings
 from tests.deploy.programs import DEPLOY, adder, client, run
 
 pytestmark = pytest.mark.deploy

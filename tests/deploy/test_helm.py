@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from benchmarks.processes import answers, free_ports, running
-from runtime.runtime import RuntimeSettings
+from opserve.runtime.runtime import RuntimeSettings
 from tests.deploy.programs import DEPLOY, client, program, run
 from tests.harness import Server, eventually
 

@@ -90,7 +90,7 @@ def test_a_device_that_cannot_be_used_stops_the_start(tmp_path, device, said):
     command = [
         sys.executable,
         "-m",
-        "service",
+        "opserve",
         "serve",
         "--port",
         "0",

@@ -22,7 +22,7 @@ import pytest
 from tests import models
 from tests.harness import ROOT, Server, eventually, free_port, request
 
-COMMAND = [sys.executable, "-m", "service"]
+COMMAND = [sys.executable, "-m", "opserve"]
 
 
 @pytest.fixture
@@ -327,7 +327,7 @@ def test_install_gpu(tmp_path, installer):
         return subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
 
     def provider_after(*options, fails=False):
-        done = run(python, "-m", "service", "install-gpu", *options)
+        done = run(python, "-m", "opserve", "install-gpu", *options)
         assert done.returncode == int(fails), done.stderr
         return run(python, "-c", "import onnxruntime; print(*onnxruntime.get_available_providers())").stdout
 

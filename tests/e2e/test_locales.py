@@ -6,9 +6,9 @@ import skl2onnx
 from skl2onnx.common.data_types import StringTensorType
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from runtime.devices.device import Device
-from runtime.graphs.quantize import quantize
-from runtime.tensors import Tensor
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.graphs.quantize import quantize
 from tests import models
 from tests.harness import error
 

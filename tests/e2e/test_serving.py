@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from runtime.runtime import Runtime, RuntimeSettings
+from opserve.runtime.runtime import Runtime, RuntimeSettings
 from tests import models
 from tests.harness import ROOT, Server, error, eventually, together
 
@@ -125,7 +125,7 @@ def test_work_reaches_both_devices_and_can_be_pinned(two_devices, name):
 
 def test_threads_follow_affinity():
     core = min(os.sched_getaffinity(0))
-    with Server(command=["taskset", "-c", str(core), sys.executable, "-m", "service"]) as server:
+    with Server(command=["taskset", "-c", str(core), sys.executable, "-m", "opserve"]) as server:
         assert server.devices()[0]["threads"] == 1
 
 

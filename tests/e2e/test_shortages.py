@@ -132,7 +132,7 @@ def test_closed_models_reopen_with_a_full_tmpdir(tmp_path, content):
     if subprocess.run([*private, "true"], env={"TMPDIR": tmp_path, "PATH": "/usr/bin:/bin"}).returncode:
         pytest.skip("this user may not mount a tmpfs in a namespace")
     save_split(tmp_path / "split.onnx")
-    with Server(tmp_path, *ONE_OPEN, command=[*private, sys.executable, "-m", "service"]) as server:
+    with Server(tmp_path, *ONE_OPEN, command=[*private, sys.executable, "-m", "opserve"]) as server:
         server.upload("plus", models.plus(1))
         temporary = Path(f"/proc/{server.process.pid}/root{server.temporary}")
         (filler := temporary / "filler").mkdir()

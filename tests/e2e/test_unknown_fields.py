@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from service.http.app import supervisor_app
+from opserve.service.http.app import supervisor_app
 from tests import models
 from tests.harness import error, request
 

@@ -15,18 +15,18 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["runtime", "service", "tarfile", "zipfile"]):
-    from runtime.errors import OpserveError
-    from runtime.graphs.layouts import parse_conversion
-    from runtime.models import intake
-    from runtime.runtime import RuntimeSettings
-    from runtime.triton import schema
-    from service.access import Need
-    from service.grpc import inference
-    from service.http import compression, cutouts, decoding, encoding
-    from service.http.front import Front
-    from service.protocol import json_text, reading
-    from service.settings import Settings
+with atheris.instrument_imports(include=["opserve", "tarfile", "zipfile"]):
+    from opserve.runtime.core.errors import OpserveError
+    from opserve.runtime.graphs import intake
+    from opserve.runtime.layouts.conversion import parse_conversion
+    from opserve.runtime.runtime import RuntimeSettings
+    from opserve.runtime.triton import schema
+    from opserve.service.access import Need
+    from opserve.service.grpc import inference
+    from opserve.service.http import compression, cutouts, decoding, encoding
+    from opserve.service.http.front import Front
+    from opserve.service.protocol import json_text, reading
+    from opserve.service.settings import Settings
     from tests.e2e.grpc import offline
 
 import numpy as np

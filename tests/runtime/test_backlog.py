@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from runtime.backlog import Backlog
+from opserve.runtime.serving.backlog import Backlog
 
 
 def flood(backlog, owner, rows=1, size_bytes=1):

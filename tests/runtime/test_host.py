@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from runtime import host
+from opserve.runtime.core import host
 
 
 @pytest.fixture

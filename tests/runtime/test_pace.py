@@ -1,6 +1,6 @@
 import numpy as np
 
-from runtime.ipc.pace import Pace
+from opserve.runtime.ipc.pace import Pace
 
 
 def polled(gaps):

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from runtime.ipc.peer import Peer
+from opserve.runtime.ipc.peer import Peer
 from tests.runtime.serving.rig import in_loop, until
 
 

@@ -9,7 +9,8 @@ import tempfile
 import psutil
 import pytest
 
-from runtime import errors, scratch
+from opserve.runtime.core import errors
+from opserve.runtime.files import scratch
 
 FILES = {"empty": b"", "small": b"abc", "a/b/large": os.urandom(300_001)}
 

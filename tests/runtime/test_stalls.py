@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from runtime.ipc.stalls import Limits, Silence, StallError
+from opserve.runtime.ipc.stalls import Limits, Silence, StallError
 from tests.harness import eventually
 
 

@@ -11,11 +11,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from runtime.errors import InvalidError, TooLargeError
-from runtime.tensors import Tensor
-from service.http import compression, cutouts, decoding, encoding
-from service.protocol import json_text, reading, writing
-from service.protocol.request import InferRequest
+from opserve.runtime.core.errors import InvalidError, TooLargeError
+from opserve.runtime.core.tensors import Tensor
+from opserve.service.http import compression, cutouts, decoding, encoding
+from opserve.service.protocol import json_text, reading, writing
+from opserve.service.protocol.request import InferRequest
 
 FORMATS = {"BOOL": "?", "FP16": "e", "BF16": "f", "FP32": "f", "FP64": "d", "BYTES": ""} | {
     f"{sign}INT{bits}": code.upper() if sign else code

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
-from runtime.graphs.files import external_bytes, is_external
-from runtime.graphs.walk import constant_of, subgraphs
-from runtime.tensors import Array
+from opserve.runtime.core.tensors import Array
+from opserve.runtime.graphs.files import external_bytes, is_external
+from opserve.runtime.graphs.walk import constant_of, subgraphs
 
 Constants = Mapping[str, TensorProto]
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from runtime.devices.device import Device
-from runtime.devices.served import SERVED_SUFFIX, copy_for
-from runtime.devices.session import Session
-from runtime.graphs.fitting import overflow
-from runtime.graphs.fitting.index_checks import check_indices
-from runtime.graphs.fitting.locales import use_portable_locale
-from runtime.graphs.fitting.lookups import LOOKUPS
+from opserve.runtime.core.copies import SERVED_SUFFIX, copy_for
+from opserve.runtime.core.device import Device
+from opserve.runtime.engines.session import Session
+from opserve.runtime.graphs.fitting import overflow
+from opserve.runtime.graphs.fitting.index_checks import check_indices
+from opserve.runtime.graphs.fitting.locales import use_portable_locale
+from opserve.runtime.graphs.fitting.lookups import LOOKUPS
 
 
 def write_fitted(model: ModelProto, path: Path, devices: Sequence[Device], is_changed: bool) -> Path:

@@ -15,11 +15,18 @@ import msgspec
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from runtime.devices.served import INDEX_CHECKS, INDEX_FLAGS, IndexChecks
-from runtime.graphs.builder import Builder
-from runtime.graphs.fitting.constants import Constants, input_at, op_of, setting, values_of, with_constants
-from runtime.graphs.fitting.functions import inline_if_they_use
-from runtime.graphs.fitting.lookups import (
+from opserve.runtime.core.copies import INDEX_CHECKS, INDEX_FLAGS, IndexChecks
+from opserve.runtime.graphs.builder import Builder
+from opserve.runtime.graphs.fitting.constants import (
+    Constants,
+    input_at,
+    op_of,
+    setting,
+    values_of,
+    with_constants,
+)
+from opserve.runtime.graphs.fitting.functions import inline_if_they_use
+from opserve.runtime.graphs.fitting.lookups import (
     LOOKUPS,
     Lookup,
     direct_lookups,
@@ -29,8 +36,8 @@ from runtime.graphs.fitting.lookups import (
     origins,
     stored_size,
 )
-from runtime.graphs.shapes import Known, infer
-from runtime.graphs.walk import subgraphs
+from opserve.runtime.graphs.shapes import Known, infer
+from opserve.runtime.graphs.walk import subgraphs
 
 _RANGE_OPSET, _INTEGER_COMPARISON_OPSET = 11, 9
 _NUMBERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8)

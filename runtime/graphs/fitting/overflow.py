@@ -16,13 +16,13 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from runtime.devices.device import Device
-from runtime.devices.session import Session
-from runtime.graphs.builder import Builder
-from runtime.graphs.fitting.constants import Constants, input_at, op_of, values_of, with_constants
-from runtime.graphs.fitting.functions import inline_if_they_use
-from runtime.graphs.shapes import Known, infer
-from runtime.graphs.walk import all_nodes
+from opserve.runtime.core.device import Device
+from opserve.runtime.engines.session import Session
+from opserve.runtime.graphs.builder import Builder
+from opserve.runtime.graphs.fitting.constants import Constants, input_at, op_of, values_of, with_constants
+from opserve.runtime.graphs.fitting.functions import inline_if_they_use
+from opserve.runtime.graphs.shapes import Known, infer
+from opserve.runtime.graphs.walk import all_nodes
 
 
 class _Operand(NamedTuple):

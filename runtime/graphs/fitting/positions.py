@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
-from runtime.graphs.files import is_external
-from runtime.graphs.fitting.constants import Constants, input_at, op_of, setting, with_constants
-from runtime.graphs.fitting.lookups import RESHAPES
+from opserve.runtime.graphs.files import is_external
+from opserve.runtime.graphs.fitting.constants import Constants, input_at, op_of, setting, with_constants
+from opserve.runtime.graphs.fitting.lookups import RESHAPES
 
 _KEEP_POSITIONS = (*RESHAPES, "Cast", "Expand", "Tile")
 _KEEP_TABLES = ("Identity", "Cast", "DequantizeLinear")

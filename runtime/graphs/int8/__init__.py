@@ -1,1 +1,1 @@
-"""The stages of static INT8 quantization; `runtime.graphs.quantize` puts them together."""
+"""The stages of static INT8 quantization; `opserve.runtime.graphs.quantize` puts them together."""

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from runtime.devices.device import Device
-from runtime.devices.session import Session
-from runtime.graphs.builder import Builder
-from runtime.graphs.files import read_model
-from runtime.graphs.int8.choice import activations, choose, is_control_flow, scopes
-from runtime.graphs.walk import subgraphs
-from runtime.tensors import Array
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.tensors import Array
+from opserve.runtime.engines.session import Session
+from opserve.runtime.graphs.builder import Builder
+from opserve.runtime.graphs.files import read_model
+from opserve.runtime.graphs.int8.choice import activations, choose, is_control_flow, scopes
+from opserve.runtime.graphs.walk import subgraphs
 
 _STATISTICS = 3
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.devices.session import Session
-from runtime.tensors import DATATYPES, FLOATS, Array
+from opserve.runtime.core.tensors import DATATYPES, FLOATS, Array
+from opserve.runtime.engines.session import Session
 
 Arrays = dict[str, Array]
 

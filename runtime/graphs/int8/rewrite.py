@@ -11,14 +11,14 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from runtime.devices.device import Device
-from runtime.graphs.builder import Builder
-from runtime.graphs.files import load_external_data, read_model, write_loaded
-from runtime.graphs.fitting.overflow import products_saturate
-from runtime.graphs.int8.calibration import Range, Ranges
-from runtime.graphs.int8.choice import Scope, activations, choose, exposed_names, scopes
-from runtime.graphs.int8.prepare import PER_CHANNEL_OPSET
-from runtime.graphs.walk import all_graphs, reads, rename, tensor_names
+from opserve.runtime.core.device import Device
+from opserve.runtime.graphs.builder import Builder
+from opserve.runtime.graphs.files import load_external_data, read_model, write_loaded
+from opserve.runtime.graphs.fitting.overflow import products_saturate
+from opserve.runtime.graphs.int8.calibration import Range, Ranges
+from opserve.runtime.graphs.int8.choice import Scope, activations, choose, exposed_names, scopes
+from opserve.runtime.graphs.int8.prepare import PER_CHANNEL_OPSET
+from opserve.runtime.graphs.walk import all_graphs, reads, rename, tensor_names
 
 
 def write_quantized(

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from service.grpc.http2 import frames, headers
-from service.grpc.http2.frames import (
+from opserve.service.grpc.http2 import frames, headers
+from opserve.service.grpc.http2.frames import (
     ACK,
     CONTINUATION,
     DATA,
@@ -14,9 +14,9 @@ from service.grpc.http2.frames import (
     Http2Error,
     Reason,
 )
-from service.grpc.http2.reader import Frame, FrameReader
-from service.grpc.http2.stream import Stream
-from service.grpc.http2.writer import Http2Writer
+from opserve.service.grpc.http2.reader import Frame, FrameReader
+from opserve.service.grpc.http2.stream import Stream
+from opserve.service.grpc.http2.writer import Http2Writer
 
 # A connection yields to the others after this many frames. Each byte of new headers counts as a frame.
 _TURN_FRAMES = 2048

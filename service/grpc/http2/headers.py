@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import hpack
 
-from service.grpc.http2.frames import MAX_HEADER_BYTES, Http2Error, Reason
+from opserve.service.grpc.http2.frames import MAX_HEADER_BYTES, Http2Error, Reason
 
 _CACHED_BLOCKS, _CACHED_BLOCK_BYTES = 16, 4096
 # Each of these bytes is a whole field: its low bits are an index into HPACK's table.

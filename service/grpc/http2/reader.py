@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from service.grpc.http2.frames import (
+from opserve.service.grpc.http2.frames import (
     DATA,
     HEAD,
     MAX_31_BITS,

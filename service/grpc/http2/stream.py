@@ -3,12 +3,12 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
-from runtime.tensors import Buffer
-from service.grpc.http2 import frames
-from service.grpc.http2.frames import DATA, END_HEADERS, END_STREAM, HEAD, HEADERS
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.grpc.http2 import frames
+from opserve.service.grpc.http2.frames import DATA, END_HEADERS, END_STREAM, HEAD, HEADERS
 
 if TYPE_CHECKING:
-    from service.grpc.http2.writer import Http2Writer
+    from opserve.service.grpc.http2.writer import Http2Writer
 
 
 class Stream:

@@ -3,9 +3,9 @@
 import asyncio
 from typing import cast
 
-from runtime.tensors import Buffer
-from service.grpc.http2 import frames
-from service.grpc.http2.stream import Stream
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.grpc.http2 import frames
+from opserve.service.grpc.http2.stream import Stream
 
 # Data is written in turns of the event loop, so that neither a ping nor a small reply waits for a large one.
 _STREAM_TURN_BYTES = 256 << 10

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Request, Response
 
-from runtime.errors import InvalidError
-from runtime.models.loading import Version, configured
-from runtime.models.model import Batching, Model
-from service.access import Need
-from service.http.bodies import json_response
-from service.http.routes import strict
-from service.http.routes.common import Routes, Served, runtime_of
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.model import Batching, Model
+from opserve.runtime.lifecycle.loading import Version, configured
+from opserve.service.access import Need
+from opserve.service.http.bodies import json_response
+from opserve.service.http.routes import strict
+from opserve.service.http.routes.common import Routes, Served, runtime_of
 
 route = Routes("settings")
 

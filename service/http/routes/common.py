@@ -7,13 +7,13 @@ import msgspec
 from fastapi import APIRouter, Depends, Request
 from fastapi.security import HTTPBearer
 
-from runtime.models.loading import Version
-from runtime.runtime import Runtime
-from service.access import Need
-from service.dataplane import Target
-from service.http.bodies import front_of
-from service.http.routes import strict
-from service.protocol.request import parse_version
+from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.runtime import Runtime
+from opserve.service.access import Need
+from opserve.service.dataplane import Target
+from opserve.service.http.bodies import front_of
+from opserve.service.http.routes import strict
+from opserve.service.protocol.request import parse_version
 
 F = TypeVar("F", bound=Callable[..., Any])
 

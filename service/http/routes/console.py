@@ -7,16 +7,19 @@ from fastapi import Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import FileResponse
 
-from runtime.errors import NotFoundError
-from service.access import Need
-from service.http.bodies import json_response
-from service.http.routes.common import Routes
+from opserve.runtime.core.errors import NotFoundError
+from opserve.service.access import Need
+from opserve.service.http.bodies import json_response
+from opserve.service.http.routes.common import Routes
 
 route = Routes("console")
 
 _FILES = {
     path.name: path
-    for folder in (resources.files("fastapi_swagger.resources"), resources.files("service") / "console")
+    for folder in (
+        resources.files("fastapi_swagger.resources"),
+        resources.files("opserve.service") / "console",
+    )
     for path in Path(str(folder)).iterdir()
     if path.suffix in (".html", ".js", ".css", ".png", ".svg")
 }

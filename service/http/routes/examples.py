@@ -5,16 +5,16 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from runtime.errors import InvalidError
-from runtime.models import examples
-from runtime.models.loading import Version
-from runtime.tensors import StoredTensor, Tensor
-from service.access import Need
-from service.http import bodies, compression, decoding, encoding
-from service.http.routes import strict
-from service.http.routes.batching import batching
-from service.http.routes.common import Routes, Served, runtime_of, target_of
-from service.http.routes.inference import head_of
+from opserve.runtime.core import examples
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import StoredTensor, Tensor
+from opserve.runtime.lifecycle.loading import Version
+from opserve.service.access import Need
+from opserve.service.http import bodies, compression, decoding, encoding
+from opserve.service.http.routes import strict
+from opserve.service.http.routes.batching import batching
+from opserve.service.http.routes.common import Routes, Served, runtime_of, target_of
+from opserve.service.http.routes.inference import head_of
 
 route = Routes("settings")
 

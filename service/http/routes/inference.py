@@ -5,13 +5,13 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from runtime.models.model import REFORMAT
-from service.access import Need
-from service.dataplane import TIMING_HEADER, Target
-from service.http import bodies, decoding
-from service.http.exchange import Exchange, Head, ReformatExchange, Reply
-from service.http.routes.common import Routes, target_of
-from service.status import CLIENT_GONE
+from opserve.runtime.core.model import REFORMAT
+from opserve.service.access import Need
+from opserve.service.dataplane import TIMING_HEADER, Target
+from opserve.service.http import bodies, decoding
+from opserve.service.http.exchange import Exchange, Head, ReformatExchange, Reply
+from opserve.service.http.routes.common import Routes, target_of
+from opserve.service.status import CLIENT_GONE
 
 route = Routes("inference", is_lenient=True)
 

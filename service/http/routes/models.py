@@ -10,17 +10,23 @@ import msgspec
 from fastapi import Query, Request, Response
 from starlette.responses import StreamingResponse
 
-from runtime import errors
-from runtime.graphs.options import DEFAULT_TOLERANCE, InputSteps, OutputSteps, PerChannel, parse_adaptation
-from runtime.models.loading import Version
-from runtime.models.model import Pipeline
-from service.access import Need
-from service.http import bodies, decoding
-from service.http.bodies import json_response
-from service.http.routes import strict
-from service.http.routes.common import FILE, Routes, Served, runtime_of, target_of
-from service.http.routes.examples import SampleRequest
-from service.protocol import descriptions
+from opserve.runtime.core import errors
+from opserve.runtime.core.model import Pipeline
+from opserve.runtime.core.variants import (
+    DEFAULT_TOLERANCE,
+    InputSteps,
+    OutputSteps,
+    PerChannel,
+    parse_adaptation,
+)
+from opserve.runtime.lifecycle.loading import Version
+from opserve.service.access import Need
+from opserve.service.http import bodies, decoding
+from opserve.service.http.bodies import json_response
+from opserve.service.http.routes import strict
+from opserve.service.http.routes.common import FILE, Routes, Served, runtime_of, target_of
+from opserve.service.http.routes.examples import SampleRequest
+from opserve.service.protocol import descriptions
 
 route = Routes("models")
 

@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
 
-from runtime.models.loading import Version
-from runtime.models.model import REFORMAT
-from runtime.profiling import comparison, drawing, report
-from runtime.profiling.report import Profile, Source
-from service.access import Need
-from service.http.bodies import json_response
-from service.http.routes.common import Routes, Served, runtime_of, target_of
-from service.http.routes.examples import SampleRequest, read_example
-from service.protocol.request import parse_version
+from opserve.runtime.core.model import REFORMAT
+from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.profiling import comparison, drawing, report
+from opserve.runtime.profiling.report import Profile, Source
+from opserve.service.access import Need
+from opserve.service.http.bodies import json_response
+from opserve.service.http.routes.common import Routes, Served, runtime_of, target_of
+from opserve.service.http.routes.examples import SampleRequest, read_example
+from opserve.service.protocol.request import parse_version
 
 route = Routes("profiles")
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
-from runtime.errors import InvalidError
-from service.access import Need
-from service.http import bodies
-from service.http.routes.common import Routes, runtime_of
-from service.protocol import descriptions
-from service.protocol.request import load_arguments
+from opserve.runtime.core.errors import InvalidError
+from opserve.service.access import Need
+from opserve.service.http import bodies
+from opserve.service.http.routes.common import Routes, runtime_of
+from opserve.service.protocol import descriptions
+from opserve.service.protocol.request import load_arguments
 
 route = Routes("repository", is_lenient=True)
 

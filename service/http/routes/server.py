@@ -3,14 +3,14 @@
 from fastapi import Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from runtime import errors
-from service.access import Need
-from service.http.bodies import compressed_response, front_of, json_response
-from service.http.routes.common import Routes, runtime_of, target_of
-from service.metrics.exposition import Scrape
-from service.metrics.statistics import statistics
-from service.metrics.totals import Totals
-from service.protocol import descriptions
+from opserve.runtime.core import errors
+from opserve.service.access import Need
+from opserve.service.http.bodies import compressed_response, front_of, json_response
+from opserve.service.http.routes.common import Routes, runtime_of, target_of
+from opserve.service.metrics.exposition import Scrape
+from opserve.service.metrics.statistics import statistics
+from opserve.service.metrics.totals import Totals
+from opserve.service.protocol import descriptions
 
 route = Routes("server")
 

@@ -8,20 +8,20 @@ import msgspec
 import numpy as np
 from fastapi import Request, Response
 
-from runtime.errors import NotFoundError
-from runtime.graphs.state import zeros
-from runtime.models.binding import Binder
-from runtime.models.loading import Version
-from runtime.models.model import State, StateLink
-from runtime.request import SequenceId
-from runtime.tensors import Shape, StoredTensor, Tensor
-from service.access import Need
-from service.http import bodies, decoding, encoding
-from service.http.bodies import json_response
-from service.http.routes import strict
-from service.http.routes.common import Routes, Served, runtime_of
-from service.protocol import reading, writing
-from service.protocol.request import check_counts
+from opserve.runtime.core.errors import NotFoundError
+from opserve.runtime.core.model import State, StateLink
+from opserve.runtime.core.request import SequenceId
+from opserve.runtime.core.tensors import Shape, StoredTensor, Tensor
+from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.serving.binding import Binder
+from opserve.runtime.serving.sequences import zeros
+from opserve.service.access import Need
+from opserve.service.http import bodies, decoding, encoding
+from opserve.service.http.bodies import json_response
+from opserve.service.http.routes import strict
+from opserve.service.http.routes.common import Routes, Served, runtime_of
+from opserve.service.protocol import reading, writing
+from opserve.service.protocol.request import check_counts
 
 route = Routes("settings")
 

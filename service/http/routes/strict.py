@@ -12,9 +12,9 @@ import msgspec
 from fastapi import Request, params
 from fastapi.dependencies.utils import get_flat_params
 
-from runtime.errors import InvalidError
-from runtime.tensors import Buffer
-from service.http import bodies, decoding
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import Buffer
+from opserve.service.http import bodies, decoding
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from tests.models import plus
 COUNTING = """
 import gc, signal
 def count(*_):
-    from service.grpc.inference import Inference
-    from service.grpc.rpc import Rpc
+    from opserve.service.grpc.inference import Inference
+    from opserve.service.grpc.rpc import Rpc
     alive = sum(issubclass(type(each), (Rpc, Inference)) for each in gc.get_objects())
     print(f"calls in memory: {alive}", flush=True)
 gc.disable()
 signal.signal(signal.SIGUSR2, count)
-from service.cli import main
+from opserve.service.cli import main
 main()
 """
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import h2.connection
 from h2.settings import SettingCodes
 
-from runtime.runtime import RuntimeSettings
-from service.grpc.connection import GrpcConnection
-from service.grpc.rpc import Rpc
-from service.http.front import Front
-from service.settings import Settings
+from opserve.runtime.runtime import RuntimeSettings
+from opserve.service.grpc.connection import GrpcConnection
+from opserve.service.grpc.rpc import Rpc
+from opserve.service.http.front import Front
+from opserve.service.settings import Settings
 from tests.e2e.grpc.support import call_headers, framed
 
 

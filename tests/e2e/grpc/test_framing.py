@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from service.grpc.http2.headers import HeaderReader
-from service.grpc.inference import split_raw_inputs
+from opserve.service.grpc.http2.headers import HeaderReader
+from opserve.service.grpc.inference import split_raw_inputs
 from tests.e2e.grpc.offline import conversation, play
 from tests.e2e.grpc.support import framed
 

@@ -13,10 +13,10 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2
 
-from runtime.errors import ForbiddenError
-from runtime.runtime import RuntimeSettings
-from service.access import Access, Need
-from service.settings import Settings
+from opserve.runtime.core.errors import ForbiddenError
+from opserve.runtime.runtime import RuntimeSettings
+from opserve.service.access import Access, Need
+from opserve.service.settings import Settings
 from tests import models
 from tests.e2e.safety.wire import ask, chunked, connect, message
 from tests.harness import Server, error, free_port, request

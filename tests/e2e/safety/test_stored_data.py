@@ -87,7 +87,7 @@ def cramped(tmp_path_factory):
     command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, str(folder)]
     if not shutil.which("unshare") or subprocess.run([*command, "true"], capture_output=True).returncode:
         pytest.skip("a small file system needs a mount namespace, which this machine does not allow")
-    command += [sys.executable, "-m", "service"]
+    command += [sys.executable, "-m", "opserve"]
     with Server(store=folder / "store", env={"TMPDIR": str(folder / "tmp")}, command=command) as server:
         server.disks = Path(f"/proc/{server.process.pid}/root{folder}")
         yield server

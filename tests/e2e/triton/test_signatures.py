@@ -145,6 +145,6 @@ def test_an_export_is_taken_whatever_policy_selected_it(served, name):
 def test_a_graph_without_its_weights_points_to_push_which_works(served, tmp_path):
     model = save_with_external_data(6, tmp_path / "ne\u0301t.onnx")
     assert "opserve push" in error(served.put("/v2/models/n\u00e9t", content=model.read_bytes()), 400)
-    command = [sys.executable, "-m", "service", "push", model, "--url", served.url]
+    command = [sys.executable, "-m", "opserve", "push", model, "--url", served.url]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     assert amount(served, "n\u00e9t") == 6

@@ -6,7 +6,14 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from runtime.batching.scheduler import PATIENCE_SECONDS, SLICE_SECONDS, ModelQueue, Policy, Scheduler, Work
+from opserve.runtime.batching.scheduler import (
+    PATIENCE_SECONDS,
+    SLICE_SECONDS,
+    ModelQueue,
+    Policy,
+    Scheduler,
+    Work,
+)
 
 
 def queue(**policy):

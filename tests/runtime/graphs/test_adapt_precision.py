@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from runtime.errors import InvalidError
-from runtime.graphs.adapt import adapt, top_k_outputs
-from runtime.graphs.options import parse_adaptation
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.variants import parse_adaptation
+from opserve.runtime.graphs.adapt import adapt, top_k_outputs
 from tests.models import parse, reference
 
 ELEMENTS = {"f2": "float16", "f4": "float", "f8": "double"}

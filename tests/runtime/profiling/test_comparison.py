@@ -2,10 +2,10 @@
 
 import pytest
 
-from runtime.profiling.comparison import compare
-from runtime.profiling.pipelines import chained_runs
-from runtime.profiling.report import Profile
-from runtime.profiling.trace import NodeTime, RunTrace
+from opserve.runtime.core.traces import NodeTime, RunTrace
+from opserve.runtime.profiling.comparison import compare
+from opserve.runtime.profiling.pipelines import chained_runs
+from opserve.runtime.profiling.report import Profile
 
 
 def run_of(shape, name="x", **times):

@@ -10,15 +10,15 @@ import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 
-from runtime.devices.device import Device
-from runtime.devices.session import Session
-from runtime.errors import InvalidError
-from runtime.models.inspection import inspect
-from runtime.profiling import plan as plan_module
-from runtime.profiling.drawing import graph_dot, graph_json, graph_svg
-from runtime.profiling.plan import build_plan
-from runtime.profiling.report import summarize
-from runtime.profiling.trace import parse_trace
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.traces import parse_trace
+from opserve.runtime.engines.session import Session
+from opserve.runtime.graphs import plan as plan_module
+from opserve.runtime.graphs.inspection import inspect
+from opserve.runtime.graphs.plan import build_plan
+from opserve.runtime.profiling.drawing import graph_dot, graph_json, graph_svg
+from opserve.runtime.profiling.report import summarize
 
 HEADER = '<ir_version: 10, opset_import: ["": 17]>'
 BRANCHES = """g (float[N,4] x, bool flag) => (float[N,4] y) {

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from runtime.devices.device import Device
-from runtime.devices.session import Session
-from runtime.errors import InvalidError, OpserveError
-from runtime.profiling.report import chrome_trace, summarize
-from runtime.profiling.trace import MAX_NESTED_NODES, NodeTime, RunTrace, parse_trace
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError, OpserveError
+from opserve.runtime.core.traces import MAX_NESTED_NODES, NodeTime, RunTrace, parse_trace
+from opserve.runtime.engines.session import Session
+from opserve.runtime.profiling.report import chrome_trace, summarize
 
 LOOP = """<ir_version: 10, opset_import: ["": 17]>
 g (float[N,4] x, int64 n, int64[1] i) => (float[4,?] y) <bool go = {1}, float k = {2}> {

@@ -12,19 +12,19 @@ from types import SimpleNamespace
 import numpy as np
 import uvloop
 
-from runtime.batching.rows import RowPlan
-from runtime.devices.device import Device
-from runtime.devices.engine import Engine
-from runtime.devices.messages import Hosting, WorkerSettings
-from runtime.devices.session import DeviceFullError
-from runtime.devices.worker import Worker
-from runtime.errors import InvalidError
-from runtime.executor import Executor
-from runtime.ipc.process import address_of, private_listener
-from runtime.models.model import Model
-from runtime.pool.pool import Endpoint, Pool, PoolSettings
-from runtime.request import Options
-from runtime.tensors import Tensor, TensorSpec
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.messages import Hosting, WorkerSettings
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.request import Options
+from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tensors import Tensor, TensorSpec
+from opserve.runtime.engines.engine import Engine
+from opserve.runtime.engines.session import DeviceFullError
+from opserve.runtime.ipc.process import address_of, private_listener
+from opserve.runtime.serving.executor import Executor
+from opserve.runtime.serving.pool import Endpoint, Pool, PoolSettings
+from opserve.runtime.worker.worker import Worker
 
 MB = 1 << 20
 ROWS = RowPlan(True, "", {"x": 0, "s": 0}, {"y": 0})

@@ -10,15 +10,15 @@ import socket
 import msgspec
 import pytest
 
-from runtime import errors
-from runtime.devices.connection import Connection
-from runtime.devices.messages import Job, Report, Result, Submission
-from runtime.ipc import arena
-from runtime.ipc.frames import FrameReader, frame
-from runtime.ipc.process import address_of, private_listener
-from runtime.pool import link
-from runtime.pool.pool import Endpoint, Pool, PoolSettings
-from runtime.request import DEFAULT_OPTIONS
+from opserve.runtime.core import errors
+from opserve.runtime.core.messages import Job, Report, Result, Submission
+from opserve.runtime.core.request import DEFAULT_OPTIONS
+from opserve.runtime.ipc import arena
+from opserve.runtime.ipc.frames import FrameReader, frame
+from opserve.runtime.ipc.process import address_of, private_listener
+from opserve.runtime.serving import link
+from opserve.runtime.serving.pool import Endpoint, Pool, PoolSettings
+from opserve.runtime.worker.connection import Connection
 from tests.runtime.serving.rig import Rig, in_loop, model, until, value_of, x_of
 
 

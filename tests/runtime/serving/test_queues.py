@@ -7,10 +7,10 @@ import weakref
 import numpy as np
 import pytest
 
-from runtime import errors
-from runtime.graphs import state
-from runtime.models.model import Pipeline, State, StateLink, Step
-from runtime.tensors import StoredTensor, Tensor
+from opserve.runtime.core import errors
+from opserve.runtime.core.model import Pipeline, State, StateLink, Step
+from opserve.runtime.core.tensors import StoredTensor, Tensor
+from opserve.runtime.serving import sequences as state
 from tests.runtime.serving.rig import MB, Rig, in_loop, model, until, value_of, x_of
 
 SUMS = State((StateLink("s", "y", StoredTensor("s", "FP32", (1, 1), bytes(4))),))

@@ -5,8 +5,8 @@ import errno
 
 import pytest
 
-from runtime import errors
-from runtime.devices import residency, threads, windows
+from opserve.runtime.core import errors
+from opserve.runtime.worker import residency, threads, windows
 from tests.runtime.serving.rig import Rig, in_loop, model, until, value_of, x_of
 
 # An accelerator's runs have a thread of their own.

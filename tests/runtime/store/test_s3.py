@@ -8,10 +8,10 @@ import time
 import numpy as np
 import pytest
 
-from runtime.errors import InvalidError
-from runtime.models.bundle import Settings
-from runtime.store import s3 as s3_module
-from runtime.store.store import Store, StoreDownError
+from opserve.runtime.core.bundle import Settings
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.store import s3 as s3_module
+from opserve.runtime.store.store import Store, StoreDownError
 from tests import models
 from tests.harness import Server, eventually
 from tests.runtime.store.mock_s3 import MockS3

@@ -6,16 +6,16 @@ import os
 import subprocess
 import sys
 
-from runtime.models.bundle import Settings
-from runtime.store.store import MAX_VERSION, Store
+from opserve.runtime.core.bundle import Settings
+from opserve.runtime.store.store import MAX_VERSION, Store
 from tests.harness import ROOT
 
 # Exits without cleaning up, as kill -9 would make it, just before its Nth operation on a file.
 WRITER = """
 import asyncio, itertools, os, sys
 from pathlib import Path
-from runtime.models.bundle import Settings
-from runtime.store.store import Store
+from opserve.runtime.core.bundle import Settings
+from opserve.runtime.store.store import Store
 
 async def write(store):
     await store.commit("m", None, Path(sys.argv[1], "upload"), "digest", Settings())

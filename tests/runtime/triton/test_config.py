@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from runtime.errors import InvalidError
-from runtime.models.model import Model
-from runtime.tensors import TensorSpec
-from runtime.triton import config as triton
-from runtime.triton import schema
-from runtime.triton.description import describe
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.tensors import TensorSpec
+from opserve.runtime.triton import config as triton
+from opserve.runtime.triton import schema
+from opserve.runtime.triton.description import describe
 
 DEVICES = ["cpu", "cuda:0", "cuda:1"]
 MODEL = Model(

@@ -1,5 +1,5 @@
-from runtime.models import unserved
-from runtime.triton.survey import Survey
+from opserve.runtime.lifecycle import unserved
+from opserve.runtime.triton.survey import Survey
 
 
 def test_a_large_tree_is_read_over_many_steps_and_forgets_what_has_gone(tmp_path):

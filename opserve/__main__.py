@@ -1,0 +1,3 @@
+from opserve.service.cli import main
+
+main()

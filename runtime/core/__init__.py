@@ -1,0 +1,1 @@
+"""The types and small utilities that every process shares."""

@@ -1,0 +1,84 @@
+"""A model version's private folder, and the manifest that an exported archive carries."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.model import Pipeline, State
+from opserve.runtime.core.tensors import StoredTensor
+
+MANIFEST = "opserve.json"
+MANIFEST_FORMAT = 1
+CONFIG = "config.pbtxt"
+LABELS = "labels.txt"
+# The labels of a variant, by output.
+OUTPUT_LABELS = "opserve-labels.json"
+
+
+class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What users have set on a version. It overrides the version's config."""
+
+    # Only the fields that were set.
+    batching: dict[str, Any] = {}
+    state: State | None = None
+    example: list[StoredTensor] | None = None
+
+    def inheritable(self) -> "Settings":
+        """`mode: on` vouches for one graph, so no other may inherit it."""
+        batching = {
+            field: value for field, value in self.batching.items() if (field, value) != ("mode", "on")
+        }
+        return msgspec.structs.replace(self, batching=batching)
+
+    def over(self, other: "Settings") -> "Settings":
+        return Settings(
+            other.batching | self.batching, self.state or other.state, self.example or other.example
+        )
+
+
+class Member(msgspec.Struct, frozen=True):
+    """A model that an exported pipeline calls, as an archive within the archive."""
+
+    name: str
+    version: int
+    file: str
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int = MANIFEST_FORMAT
+    settings: Settings = Settings()
+    pipeline: Pipeline | None = None
+    members: tuple[Member, ...] = ()
+
+
+class Bundle(msgspec.Struct, frozen=True):
+    """`root` holds the config, labels and manifest, if any. A pipeline has no `model`."""
+
+    root: Path
+    model: Path | None
+    # Of the content, so that the same model has the same digest however it was packed.
+    digest: str
+    manifest: Manifest = Manifest()
+
+
+def places_of(model: Path, location: str) -> list[Path]:
+    """Where external data may be: a hub's cache links each file into place, a user's link the model alone."""
+    return [
+        inside(each, location, "the external data file") for each in (model.parent, model.resolve().parent)
+    ]
+
+
+def inside(folder: Path, relative: str, what: str) -> Path:
+    """Where a name from a user's file leads, provided that it stays within `folder`."""
+    path = PurePosixPath(relative.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in relative:
+        raise InvalidError(f"{what} '{relative[:200]}' must be a relative path within the model's folder")
+    if (
+        len(path.parts) > 32
+        or len(relative.encode(errors="replace")) > 1024
+        or any(len(part.encode(errors="replace")) > 255 for part in path.parts)
+    ):
+        raise InvalidError(f"{what} '{relative[:200]}' is too long a path")
+    return folder / path

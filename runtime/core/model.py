@@ -1,0 +1,134 @@
+"""One served version of a model, as every process sees it. Immutable: a change publishes a new copy."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+
+from opserve.runtime.batching.merging import count_rows
+from opserve.runtime.batching.scheduler import Policy
+from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tensors import StoredTensor, Tensor, TensorSpec
+
+
+class Batching(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
+    max_queue_delay_ms: Annotated[float, msgspec.Meta(ge=0, le=60_000)] = 0
+    mode: Literal["auto", "on", "off"] = "auto"
+
+
+class StateLink(msgspec.Struct, frozen=True):
+    """An output that becomes an input of the sequence's next request."""
+
+    input: str
+    output: str
+    initial: StoredTensor
+
+
+class Control(msgspec.Struct, frozen=True):
+    """An input through which the server tells a model where it is in a sequence."""
+
+    input: str
+    kind: Literal["start", "end", "ready", "id"]
+    false_true: tuple[float, float] = (0, 1)
+
+
+class State(msgspec.Struct, frozen=True):
+    links: tuple[StateLink, ...] = ()
+    controls: tuple[Control, ...] = ()
+    idle_seconds: float = 60.0
+    # Outputs that are fed back, yet also returned without being asked for.
+    returned: tuple[str, ...] = ()
+
+    @property
+    def provided_inputs(self) -> list[str]:
+        return [link.input for link in self.links] + [control.input for control in self.controls]
+
+
+class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Both maps go from the model's tensor names to the pipeline's. No version means the newest."""
+
+    model: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    version: int | None = None
+    device: str | None = None
+
+
+class Pipeline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True):
+    # Never used twice in a server's life, unlike a name and version, which a reload keeps.
+    key: int
+    name: str
+    version: int
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    properties: dict[str, str] = {}
+    # The private file that workers open.
+    path: str = ""
+    size_bytes: int = 0
+    bfloat16_outputs: tuple[str, ...] = ()
+    # By input: the rows of the smallest table that it picks from.
+    index_bounds: dict[str, int] = {}
+    # The longest sequence that its position table has room for; only used to explain a failure.
+    max_length: int | None = None
+    rows: RowPlan = RowPlan(False, "")
+    confirmed: bool = False
+    batching: Batching = Batching()
+    # The devices that it may run on; empty for all.
+    devices: tuple[str, ...] = ()
+    state: State | None = None
+    pipeline: Pipeline | None = None
+    # Whether the first axis counts as a batch in the protocol's sense (classification, raw requests).
+    batched: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"model '{self.name}' version {self.version}"
+
+    def rows_in(self, inputs: Sequence[Tensor]) -> int:
+        """A request's rows, for statistics and queue bounds."""
+        counted = count_rows(self.rows, {each.name: each.shape for each in inputs})
+        return counted or (
+            inputs[0].shape[0] if self.batched and inputs and inputs[0].shape and len(inputs[0].data) else 1
+        )
+
+    def merging(self) -> tuple[bool, str]:
+        """Whether requests share runs, and why."""
+        plan, mode = self.rows, self.batching.mode
+        if self.pipeline:
+            return False, "each step of a pipeline is batched by its own model's settings"
+        if mode == "off":
+            return False, "mode is off"
+        if plan.fixed_rows == 1 and plan.output_axes:
+            return False, "the model was exported with a fixed batch of 1, so rows run one at a time"
+        if mode == "on":
+            if not plan.output_axes:
+                return False, f"mode is on, but replies could not be split: {plan.reason}"
+            return True, "mode is on" if plan.independent else f"mode is on, although {plan.reason}"
+        if plan.independent and not self.confirmed:
+            return False, (
+                "the graph shows rows to be independent; merging starts once real requests, "
+                "or an example with distinct rows, confirm it"
+            )
+        return plan.independent, plan.reason
+
+    def policy(self) -> Policy:
+        plan, batching = self.rows, self.batching
+        resizable = plan.independent or (batching.mode == "on" and bool(plan.output_axes))
+        fixed_rows = plan.fixed_rows if resizable else None
+        return Policy(
+            merge=self.merging()[0],
+            split=bool(fixed_rows) or (plan.independent and batching.mode != "off"),
+            max_rows=batching.max_batch_size,
+            fixed_rows=fixed_rows,
+            delay_seconds=batching.max_queue_delay_ms / 1000,
+        )
+
+
+# Layout conversions go through the device queues as requests to this built-in model.
+REFORMAT = Model(key=0, name="_reformat", version=1, rows=RowPlan(False, "conversions run one at a time"))

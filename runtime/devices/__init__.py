@@ -1,1 +1,0 @@
-"""Devices and the worker process behind each one."""

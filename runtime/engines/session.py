@@ -1,0 +1,286 @@
+"""The one module that opens onnxruntime models. Imported only in workers and sandboxes."""
+
+import contextlib
+import errno
+import re
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+import onnxruntime as ort
+
+from opserve.runtime.core.copies import INDEX_CHECKS, INDEX_FLAGS, IndexChecks, file_for
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError, OpserveError, UnavailableError
+from opserve.runtime.core.tensors import DTYPES, Array
+from opserve.runtime.engines.failures import Cause, cause_of
+from opserve.runtime.engines.providers import select_provider
+
+_BF16 = DTYPES["BF16"]
+_ONNX_BF16 = 16
+_FATAL_ONLY = 4
+# The engine's source locations, with the C++ signature that follows them.
+_SOURCE = re.compile(r"\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with [^\]]*\])? )?")
+_FOLDERS = re.compile(r"(?<![\w'.])/(?:[^/\s\"']+/)+")
+
+_shared_arena = False
+
+ort.set_default_logger_severity(_FATAL_ONLY)
+
+
+class DeviceFaultError(OpserveError):
+    """The device's context is spoilt; only a new process can use it again."""
+
+
+class DeviceFullError(UnavailableError):
+    """An accelerator had no memory left for a load or a run. Closing other models may make room."""
+
+
+class CaptureError(DeviceFaultError):
+    """A CUDA graph could not be captured. Outside a capture, it means that a stream is stuck in one."""
+
+
+_DEVICE_ERRORS: dict[Cause, tuple[type[OpserveError], str]] = {
+    Cause.FULL: (DeviceFullError, "has no memory left"),
+    Cause.CAPTURE: (CaptureError, "could not capture a graph"),
+    Cause.FAULT: (DeviceFaultError, "failed"),
+    Cause.PROVIDER: (OpserveError, "could not run the model"),
+}
+
+
+def explain(error: Exception, folder: Path) -> str:
+    """The engine's message without its source locations or any path of this machine."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = _SOURCE.sub("", text.replace(f"{folder}/", "").replace(str(folder), "."))
+    head, node, rest = text.partition("Status Message:")
+    # Node names look like paths, and stand before the status.
+    text = head + node + _FOLDERS.sub("", rest) if node else text
+    return " ".join(text.split())[:2000]
+
+
+def run_options(graph_id: int = -1) -> Any:
+    """A session with CUDA graphs captures every run that is not told otherwise, as -1 does."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
+
+
+def share_arena(limit_bytes: int) -> None:
+    """Makes this process's later sessions take working memory from one arena of at most this size."""
+    global _shared_arena
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": limit_bytes}))
+    _shared_arena = True
+
+
+class Session:
+    """A model opened on one device, with no silent fallback to another.
+
+    `bfloat16_outputs` names outputs that the file holds widened to FP32 (see `opserve.runtime.graphs.edges`).
+    `max_length` is the longest sequence that the model takes, which the message of a failure may name.
+    `optimized_path` saves the graph as the engine will run it; weights go to a file beside it.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        device: Device,
+        *,
+        profile: bool = False,
+        optimized_path: Path | None = None,
+        bfloat16_outputs: Collection[str] = (),
+        max_length: int | None = None,
+        provider_options: dict[str, Any] | None = None,
+    ) -> None:
+        path = file_for(path, device)
+        self._folder, self._device, self._max_length = path.parent, device, max_length
+        self._bfloat16_outputs = bfloat16_outputs
+        self._trace: BinaryIO | None = None
+        options = _session_options(device, optimized_path)
+        self.provider, providers = select_provider(device, options, provider_options or {})
+        with contextlib.ExitStack() as cleanup:
+            if profile:
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opserve-trace-"))
+                options.enable_profiling, options.profile_file_prefix = True, f"{folder}/trace"
+            try:
+                self.engine = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+            except Exception as error:
+                raise self._load_failure(error) from None
+            if profile:
+                # The engine keeps its trace file open. With the name gone, no crash can leave it behind.
+                self._trace = _open_trace(Path(folder))
+        if self.provider not in self.engine.get_providers():
+            raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
+        # The wrapper around this only repeats checks that the engine makes, at half the cost of a small run.
+        self._run = self.engine._sess.run
+        inputs, outputs = (
+            self.engine.get_inputs() + self.engine.get_overridable_initializers(),
+            self.engine.get_outputs(),
+        )
+        self.properties: dict[str, str] = dict(self.engine.get_modelmeta().custom_metadata_map)
+        checks = self.properties.pop(INDEX_CHECKS, "{}") if device.is_accelerator else "{}"
+        self._checks = msgspec.json.decode(checks, type=IndexChecks)
+        # Every run must fetch these outputs too, and pass them to `check_flags`.
+        self.flag_names = [INDEX_FLAGS] if self._checks.flags else []
+        self.output_names: list[str] = [each.name for each in outputs if each.name not in self.flag_names]
+        self._takes_bfloat16 = any("bfloat16" in each.type for each in inputs)
+        self._gives_plain_tensors = not bfloat16_outputs and all(
+            each.type.startswith("tensor") for each in outputs
+        )
+
+    def run(
+        self, feeds: dict[str, Array], names: Sequence[str] | None = None, options: Any = None
+    ) -> dict[str, Array]:
+        """The outputs by name; an optional output with no value is left out."""
+        names = names or self.output_names
+        if self.flag_names:
+            names = [*names, *self.flag_names]
+        values = feeds
+        if self._takes_bfloat16:
+            values = {
+                name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()
+            }
+        try:
+            results = self._run(names, values, options or run_options())
+        except Exception as error:
+            raise self._failure(error, feeds) from None
+        outputs = dict(zip(names, results, strict=False))
+        if self.flag_names:
+            self.check_flags(outputs, feeds)
+        if self._gives_plain_tensors:
+            return outputs
+        return {name: self.as_array(name, result) for name, result in outputs.items() if result is not None}
+
+    def run_bound(self, binding: Any, feeds: dict[str, Array], options: Any) -> None:
+        """`feeds` are what was bound, for the message of a failure."""
+        try:
+            self.engine.run_with_iobinding(binding, options or run_options())
+        except Exception as error:
+            raise self._failure(error, feeds) from None
+
+    def check_flags(self, outputs: dict[str, Array], feeds: dict[str, Array]) -> None:
+        """Takes the flags out of `outputs`, and refuses the run if an index lay beyond its table."""
+        for name in self.flag_names:
+            for flag, message in zip(outputs.pop(name).tolist(), self._checks.flags, strict=False):
+                if flag:
+                    raise self.rejection(message, feeds)
+
+    def rejection(self, reason: str, feeds: dict[str, Array]) -> InvalidError:
+        """The error for inputs that the model does not take."""
+        shapes = ", ".join(f"'{name}' {list(array.shape)}" for name, array in feeds.items())
+        return InvalidError(f"{self._too_long(feeds)}the model rejected the inputs ({shapes}): {reason}")
+
+    def is_all_on_device(self) -> bool:
+        """Whether every input and output is a plain tensor that the engine wants in device memory."""
+        engine = self.engine
+        places = (*engine.get_input_memory_infos(), *engine.get_output_memory_infos())
+        values = (*engine.get_inputs(), *engine.get_outputs())
+        return all(place.name == "Cuda" for place in places) and all(
+            each.type.startswith("tensor") for each in values
+        )
+
+    def _failure(self, error: Exception, feeds: dict[str, Array]) -> OpserveError:
+        """The error to raise for one of the engine's own."""
+        reason = explain(error, self._folder)
+        if (cause := self._cause_of(reason)) is not Cause.INPUT:
+            return self._device_error(cause, reason)
+        stopped = (message for node, message in self._checks.stops.items() if f"Name:'{node}'" in str(error))
+        return self.rejection(next(stopped, reason), feeds)
+
+    def _load_failure(self, error: Exception) -> OpserveError:
+        reason = explain(error, self._folder)
+        if self._cause_of(reason) is Cause.FULL:
+            return self._device_error(Cause.FULL, reason)
+        return InvalidError(f"the model cannot be loaded: {reason}")
+
+    def _cause_of(self, reason: str) -> Cause:
+        return cause_of(reason) if self._device.is_accelerator else Cause.INPUT
+
+    def _device_error(self, cause: Cause, reason: str) -> OpserveError:
+        kind, happened = _DEVICE_ERRORS[cause]
+        return kind(f"{self._device.name} {happened}: {reason}")
+
+    def _too_long(self, feeds: dict[str, Array]) -> str:
+        """The start of a message, if an input is longer than the model takes."""
+        for each in self.engine.get_inputs() if self._max_length else ():
+            shape = feeds[each.name].shape if each.name in feeds else ()
+            # The length follows the batch axis, if there is one.
+            for axis, length in list(enumerate(shape))[:2][-1:]:
+                is_fixed = axis < len(each.shape) and isinstance(each.shape[axis], int)
+                if not is_fixed and self._max_length and length > self._max_length:
+                    return (
+                        f"input '{each.name}' has a length of {length}, but the model takes at most "
+                        f"{self._max_length} positions; truncate or split it. In detail, "
+                    )
+        return ""
+
+    def as_array(self, name: str, result: Any) -> Array:
+        """One of the engine's results as the tensor that clients get."""
+        if isinstance(result, list):
+            result = _stack(name, result)
+        array: Array = result.astype(_BF16) if name in self._bfloat16_outputs else result
+        return array
+
+    def end_profiling(self) -> bytes:
+        """The Chrome trace of every run so far. Profiling cannot be resumed."""
+        assert self._trace is not None
+        self.engine.end_profiling()
+        with self._trace as trace:
+            self._trace = None
+            return trace.read()
+
+    def placement(self) -> list[tuple[str, str, str]]:
+        """Name, op type and provider of each node, as assigned before the provider's own fusions."""
+        return [
+            (node.name, node.op_type, part.ep_name)
+            for part in self.engine.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+        ]
+
+
+def _open_trace(folder: Path) -> BinaryIO:
+    for file in folder.iterdir():
+        return file.open("rb")
+    raise OSError(errno.ENOSPC, "the engine could not create its trace file")
+
+
+def _session_options(device: Device, optimized_path: Path | None) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = device.threads
+    entries = {
+        # Between runs the cores belong to the HTTP side and to other models.
+        "session.force_spinning_stop": "1",
+        "session.record_ep_graph_assignment_info": "1",
+    }
+    # A plugin provider would get its own shared allocator too, and with that WebGPU gives wrong answers.
+    if _shared_arena and not device.library:
+        entries["session.use_env_allocators"] = "1"
+        entries["session.use_device_allocator_for_initializers"] = "1"
+    if optimized_path:
+        options.optimized_model_filepath = str(optimized_path)
+        entries["session.save_model_format"] = "ONNX"
+        entries["session.optimized_model_external_initializers_file_name"] = f"{optimized_path.name}.data"
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _as_value(array: Array) -> Any:
+    bits = np.require(array.view(np.uint16), requirements="C")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BF16)
+
+
+def _stack(name: str, items: list[Any]) -> Array:
+    if not items or isinstance(items[0], dict):
+        return np.array([list(row.values()) for row in items], np.float32)
+    shapes = sorted({item.shape for item in items})
+    if len(shapes) > 1:
+        raise InvalidError(
+            f"output '{name}' is a sequence of differing shapes ({list(shapes[0])}, {list(shapes[1])}), "
+            "which one tensor cannot carry; request the other outputs only"
+        )
+    return np.stack(items)

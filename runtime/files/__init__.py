@@ -1,0 +1,1 @@
+"""The server's working folder, and archives. For the supervisor and sandboxes."""

@@ -1,0 +1,98 @@
+"""A model's inputs and outputs: how the protocol sees them, and the rewrites that make them fit it."""
+
+import re
+from typing import Any
+
+from onnx import ModelProto, TensorProto, helper
+
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import Shape, TensorSpec
+from opserve.runtime.graphs import walk
+from opserve.runtime.graphs.builder import opset_of
+
+_DATATYPES = {
+    "float": "FP32",
+    "double": "FP64",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "string": "BYTES",
+    "bool": "BOOL",
+    **{f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_TYPE = re.compile(
+    r"(?P<optional>optional\()?(?P<sequence>seq\()?(?P<map>map\(\w+,)?tensor\((?P<element>\w+)\)+"
+)
+
+
+def unzip_maps(model: ModelProto) -> dict[str, list[str]]:
+    """Makes each ZipMap output the tensor that it was made from. Returns the class names by output."""
+    outputs = {output.name: output for output in model.graph.output}
+    read = {name for node in model.graph.node for name in walk.reads(node)}
+    classes = {
+        name: walk.unzip_map(node, outputs[name])
+        for node in model.graph.node
+        if node.op_type == "ZipMap"
+        and node.output
+        and (name := node.output[0]) in outputs
+        and name not in read
+    }
+    if classes:
+        opset_of(model)  # Identity needs the standard ops, which this adds if they are missing.
+    _forget_types(model, set(classes))
+    return classes
+
+
+def widen_bfloat16(model: ModelProto) -> list[str]:
+    """Casts BF16 outputs to FP32, exactly: the engine's Python side cannot return them beside strings."""
+    graph, widened = model.graph, []
+    taken = walk.tensor_names(graph)
+    for output in graph.output:
+        if output.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+            narrow = f"{output.name}/bf16"
+            while narrow in taken:
+                narrow += "_"
+            walk.rename(graph, output.name, narrow)
+            for tensor in graph.initializer:
+                tensor.name = narrow if tensor.name == output.name else tensor.name
+            graph.node.append(helper.make_node("Cast", [narrow], [output.name], to=TensorProto.FLOAT))
+            output.type.tensor_type.elem_type = TensorProto.FLOAT
+            widened.append(output.name)
+    _forget_types(model, set(widened))
+    return widened
+
+
+def _forget_types(model: ModelProto, names: set[str]) -> None:
+    for stale in [each for each in model.graph.value_info if each.name in names]:
+        model.graph.value_info.remove(stale)
+
+
+def scalars(model: ModelProto) -> set[str]:
+    """The engine reports a scalar and an unknown rank alike; only the file tells them apart."""
+    found = set()
+    for value in (*model.graph.input, *model.graph.output):
+        kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+        if kind.tensor_type.HasField("shape") and not kind.tensor_type.shape.dim:
+            found.add(value.name)
+    return found
+
+
+def describe(value: Any, role: str, is_scalar: bool, optional: bool = False) -> TensorSpec:
+    """The spec of one of the engine's inputs or outputs."""
+    kind = _TYPE.fullmatch(value.type)
+    datatype = kind and _DATATYPES.get(kind["element"])
+    is_container = kind and (kind["sequence"] or kind["map"])
+    if (
+        not (kind and datatype)
+        or (is_container and role == "input")
+        or (datatype == "BF16" and role == "output")
+    ):
+        raise InvalidError(
+            f"{role} '{value.name}' has the type {value.type}, which cannot be served; "
+            "cast or reshape it to a plain tensor inside the model"
+        )
+    shape: Shape | None = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
+    if is_container:
+        shape = (-1, -1) if kind["map"] else None
+    elif not shape and not is_scalar:
+        shape = None
+    return TensorSpec(value.name, datatype, shape, optional or bool(kind["optional"]))

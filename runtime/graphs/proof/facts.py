@@ -1,0 +1,161 @@
+"""What the proof knows about a tensor.
+
+The proof compares a request run alone with a larger run that holds it, and follows the one count that
+differs: the number of rows, or the length when it checks padding. Unless a tensor has a `leak`, its
+values in the larger run, cut back along its followed axes, are those of the run alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve.runtime.graphs.proof.sizes import Product, Size, varies
+
+# Tensors up to this many elements have their values computed.
+MAX_VALUES = 1 << 14
+
+
+class Refusal(Exception):
+    """The proof cannot go on. The message completes a sentence whose subject is the node."""
+
+    node: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.node} {self.args[0]}" if self.node else str(self.args[0])
+
+
+class Edge(NamedTuple):
+    """A tensor's value at the first position of a length axis and at those that padding added.
+
+    None is an unknown value. Both hold whatever the indices along the other axes are.
+    """
+
+    first: float | None
+    added: float | None
+    # The first value is unknown, but is a score that no mask has lowered.
+    ordinary: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    size: Size
+    # Set on a followed axis: index i belongs to row (or position) `i // inner % count`.
+    inner: Size | None = None
+    # The values do not change along this axis, so it fits any layout of rows.
+    uniform: bool = False
+    # Each value equals its index along this axis.
+    ramp: bool = False
+    edge: Edge | None = None
+
+    @property
+    def followed(self) -> bool:
+        return self.inner is not None
+
+    @property
+    def shared(self) -> bool:
+        return self.inner is None and not varies(self.size)
+
+    @property
+    def alike(self) -> bool:
+        return self.inner is None and (self.uniform or self.size == 1)
+
+    def bare(self) -> "Axis":
+        """This axis for a tensor of other values, computed in the same way at each index."""
+        return Axis(self.size, self.inner, self.uniform) if self.ramp or self.edge else self
+
+
+Shape: TypeAlias = tuple[Axis, ...]
+ONE = Axis(1)
+
+
+class FlatIndex(NamedTuple):
+    """The values `major * stride + minor`, as exporters write `x[i, j]` on a flattened x."""
+
+    major: "Tensor"
+    stride: Size
+    minor: "Tensor | None"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    # None if even the rank is unknown, which only a tensor equal in both runs may be.
+    axes: Shape | None
+    # Numbers, or objects (numbers and Products) that stand for numbers of type `dtype`.
+    values: NDArray[Any] | None = None
+    # None where no rule needed it.
+    dtype: np.dtype[Any] | None = None
+    # The count or a row's index is in the values: fit for sizes and some lookups, never for data.
+    leak: bool = False
+    # The value of every element.
+    level: float | None = None
+    # The values lie in [0, below).
+    below: Size | None = None
+    # The values count a mask's ones.
+    mask_total: bool = False
+    flat: FlatIndex | None = None
+    # The one-wide tensors that were joined along the last axis to make this one.
+    columns: tuple["Tensor", ...] = ()
+    # The tensors of a sequence, which has no axes of its own.
+    items: tuple["Tensor", ...] = ()
+
+    @property
+    def shared(self) -> bool:
+        """Whether the tensor is the same alone and in the larger run."""
+        return not self.leak and all(part.shared for part in self.axes or self.items)
+
+    @property
+    def shape(self) -> Shape:
+        if self.axes is None:
+            raise Refusal("reads a tensor of unknown rank")
+        return self.axes
+
+    @property
+    def numbers(self) -> NDArray[Any] | None:
+        return None if self.values is None or self.values.dtype == object else self.values
+
+    def moved(self, axes: Shape) -> "Tensor":
+        """A tensor of other axes that holds only elements of this one."""
+        return Tensor(axes, None, self.dtype, self.leak, self.level, self.below, self.mask_total)
+
+    def with_values(self, values: Any) -> "Tensor":
+        assert self.dtype is not None
+        return known(values, self.dtype)
+
+    def with_axis(self, index: int, *axes: Axis) -> "Tensor":
+        return self.moved((*self.shape[:index], *axes, *self.shape[index + 1 :]))
+
+
+def known(values: Any, dtype: np.dtype[Any]) -> Tensor:
+    """The tensor with these values, which may be symbolic."""
+    array = np.asarray(values)
+    if array.dtype == object and any(isinstance(value, Product) for value in array.flat):
+        return Tensor(plain(*array.shape), array, dtype, leak=any(map(varies, array.flat)))
+    array = array.astype(dtype, copy=False)
+    axes = tuple(Axis(size, uniform=_is_uniform(array, index)) for index, size in enumerate(array.shape))
+    level = float(array.flat[0]) if array.size and all(axis.alike for axis in axes) else None
+    return Tensor(axes, array if array.size <= MAX_VALUES else None, dtype, level=level)
+
+
+def _is_uniform(array: NDArray[Any], axis: int) -> bool:
+    if array.shape[axis] < 2 or not array.size:
+        return False
+    slices = array.swapaxes(0, axis)
+    return bool(slices[0].flat[0] == slices[1].flat[0] and (slices == slices[:1]).all())
+
+
+def plain(*sizes: Size) -> Shape:
+    return tuple(Axis(size) for size in sizes)
+
+
+def bare(shape: Shape) -> Shape:
+    return tuple(axis.bare() for axis in shape)
+
+
+def volume(shape: Sequence[Axis]) -> Size:
+    total: Size = 1
+    for axis in shape:
+        total = total * axis.size
+    return total

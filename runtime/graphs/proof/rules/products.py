@@ -1,0 +1,102 @@
+"""Matrix products and their fused and quantized forms."""
+
+from functools import reduce
+
+from opserve.runtime.graphs.proof.facts import Axis, Refusal, Shape, bare
+from opserve.runtime.graphs.proof.step import MICROSOFT, Step, broadcast, match, mix, mixed, rule, stretch
+
+
+def _contract(*axes: Axis) -> None:
+    """Sum over paired axes. Added positions do no harm where one factor is zero at all of them."""
+    if any(axis.edge is not None and axis.edge.added == 0 for axis in axes):
+        reduce(match, axes)
+    else:
+        mix(*axes, why="sums over the batch axis")
+
+
+def _product(left: Shape, right: Shape) -> Shape:
+    _contract(left[-1], right[-2] if len(right) > 1 else right[0])
+    columns = right[-1:] if len(right) > 1 else ()
+    return bare((*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns))
+
+
+def _swapped(shape: Shape, swap: int) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2]) if swap and len(shape) > 1 else shape
+
+
+@rule("MatMul")
+@rule("FusedMatMul TransposeMatMul", MICROSOFT)
+def matmul(step: Step) -> list[Shape]:
+    operands = []
+    for index, side in enumerate("AB"):
+        shape = step.data(index).shape
+        if step.attr(f"transBatch{side}"):
+            shape = (*shape[1:-1], shape[0], shape[-1])
+        operands.append(_swapped(shape, step.attr(f"trans{side}", 0)))
+    return [_product(*operands)]
+
+
+@rule("MatMulInteger QLinearMatMul")
+@rule("MatMulIntegerToFloat MatMulInteger16", MICROSOFT)
+def quantized_matmul(step: Step) -> list[Shape]:
+    right = 3 if step.op == "QLinearMatMul" else 1
+    result = _product(step.axes(0), step.axes(right))
+    # Scales, zero points and the bias may hold a value for each row or column of the matrices.
+    spread = [step.peek(at).shape for at in range(1, len(step.inputs)) if at != right and step.has(at)]
+    of_left = {"QLinearMatMul": (1, 2, 6, 7), "MatMulInteger": (2,), "MatMulIntegerToFloat": (2, 4)}
+    if any(a.size != 1 for at in of_left.get(step.op, ()) if step.has(at) for a in step.peek(at).shape):
+        return [mixed(*result)]
+    return [broadcast(result, *spread)]
+
+
+@rule("Gemm")
+@rule("FusedGemm QGemm", MICROSOFT)
+def gemm(step: Step) -> list[Shape]:
+    right, bias = (3, 6) if step.op == "QGemm" else (1, 2)
+    result = _product(
+        _swapped(step.axes(0), step.attr("transA", 0)), _swapped(step.axes(right), step.attr("transB", 0))
+    )
+    if step.op == "QGemm":
+        result = (result[0], *mixed(result[1]))
+    return [broadcast(result, step.axes(bias)) if step.has(bias) else result]
+
+
+@rule("MatMulNBits MatMulBnb4", MICROSOFT)
+def packed_matmul(step: Step) -> list[Shape]:
+    *outer, depth = step.axes(0)
+    mix(depth, why="sums over the batch axis")
+    if not step.attr("transB", 1):
+        raise Refusal("multiplies by an untransposed packed matrix")
+    return [(*outer, Axis(step.attr("N")))]
+
+
+@rule("CDist", MICROSOFT)
+def distances(step: Step) -> list[Shape]:
+    return [_product(step.axes(0), _swapped(step.axes(1), 1))]
+
+
+@rule("Einsum")
+def einsum(step: Step) -> list[Shape]:
+    terms, arrow, result = step.attr("equation").replace(" ", "").replace("...", ".").partition("->")
+    by_letter: dict[str, list[Axis]] = {}
+    ellipses: list[Shape] = [()]
+    for index, term in enumerate(terms.split(",")):
+        shape = step.data(index).shape
+        if "." in term:
+            start = term.index(".")
+            stop = start + len(shape) - len(term) + 1
+            ellipses.append(shape[start:stop])
+            shape, term = shape[:start] + shape[stop:], term.replace(".", "")
+        for letter, axis in zip(term, shape, strict=True):
+            if term.count(letter) > 1:
+                mix(axis)
+            by_letter.setdefault(letter, []).append(axis)
+    if not arrow:
+        result = "." + "".join(sorted(letter for letter, axes in by_letter.items() if len(axes) == 1))
+    rest = broadcast(*ellipses)
+    if "." not in result:
+        mix(*rest, why="sums over the batch axis")
+    for letter in by_letter.keys() - set(result):
+        _contract(*by_letter[letter])
+    groups = (rest if letter == "." else (reduce(stretch, by_letter[letter]),) for letter in result)
+    return [tuple(axis.bare() for group in groups for axis in group)]

@@ -1,0 +1,1 @@
+"""Converts tensors between layouts, such as NCHW and NHWC. For any process."""

@@ -1,0 +1,175 @@
+"""Derives the steps that turn one layout into another. Knows shapes only, so any executor can follow them.
+
+Both layouts cut each named axis at some strides. Cut at all of them, they are the same pieces in two
+orders: so a conversion is pad, reshape, transpose, reshape and trim, less the steps that change nothing.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.layouts.axes import UNIT, Axis, Layout, block_size, outer_axes
+
+# A size known only at run time is its axis's name.
+Dim = int | str
+Dims = tuple[Dim, ...]
+# Part of a tensor: (dimension, start, stop) for each dimension that is not taken whole.
+Region = tuple[tuple[int, int, int], ...]
+
+
+class Step(msgspec.Struct, frozen=True):
+    """`shape` is that of the step's result."""
+
+    shape: Dims
+
+
+class Slice(Step, frozen=True):
+    """Keeps the start of each dimension."""
+
+
+class Pad(Step, frozen=True):
+    """Appends filler to each dimension, and writes it over `blanks`, the source's own padding."""
+
+    blanks: tuple[Region, ...] = ()
+
+
+class Reshape(Step, frozen=True):
+    pass
+
+
+class Transpose(Step, frozen=True):
+    order: tuple[int, ...]
+
+
+class Count(NamedTuple):
+    """How many values along an axis are real, and how many the result stores."""
+
+    real: int
+    stored: int
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def stored_sizes(layout: Layout, text: str, shape: Dims) -> dict[str, int]:
+    """The size of each named axis where it is known, padding included, once `shape` fits the layout."""
+    if len(shape) != len(layout):
+        raise InvalidError(f"layout {text} has {len(layout)} dimensions, but the shape is {list(shape)}")
+    sizes = {}
+    for index, (axis, size) in enumerate(zip(layout, shape, strict=True)):
+        if axis.extent not in (None, size):
+            raise InvalidError(
+                f"layout {text} needs size {axis.extent} in dimension {index}, but the shape is {list(shape)}"
+            )
+        if axis.extent is None and isinstance(size, int):
+            sizes[axis.name] = size * axis.stride
+    return sizes
+
+
+def shape_in(layout: Layout, sizes: Mapping[str, int]) -> Dims:
+    """The shape that holds axes of these sizes, in whole blocks."""
+    return tuple(
+        axis.extent or (-(-sizes[axis.name] // axis.stride) if axis.name in sizes else axis.name)
+        for axis in layout
+    )
+
+
+def derive(source: Layout, target: Layout, shape: Dims, counts: Mapping[str, Count]) -> list[Step]:
+    """`counts` must cover every axis that either layout blocks; those it lacks keep their unknown size."""
+    clashing = {name for name in counts if not _nested(_cuts(name, source, target))}
+    if clashing:
+        # Blocks such as 4 and 6 have no common pieces, so those axes are made whole on the way.
+        whole = tuple(
+            Axis(axis.name, 1, None) if axis.name in clashing else axis
+            for axis in source
+            if axis.name not in clashing or axis.extent is None
+        )
+        held = {
+            name: Count(real, real if name in clashing else round_up(real, block_size(whole, name)))
+            for name, (real, _) in counts.items()
+        }
+        middle = shape_in(whole, {name: count.stored for name, count in held.items()})
+        return _needed(shape, derive(source, whole, shape, held) + derive(whole, target, middle, counts))
+
+    source = _narrowed(source, target, counts)
+    real = {name: count.real for name, count in counts.items()}
+    stored = {name: count.stored for name, count in counts.items()}
+    working = {name: round_up(size, _cuts(name, source, target)[-1]) for name, size in stored.items()}
+    before, after = _pieces(source, target), _pieces(target, source)
+    pieces = shape_in(before, working)
+    steps: list[Step] = [
+        Slice(shape_in(source, real)),
+        Pad(shape_in(source, working), tuple(_blanks(source, counts))),
+    ]
+    order = tuple(before.index(piece) for piece in after)
+    moved = [index for index in order if pieces[index] != 1]
+    if moved != sorted(moved):
+        steps += [Reshape(pieces), Transpose(shape_in(after, working), order)]
+    return _needed(shape, [*steps, Reshape(shape_in(target, working)), Slice(shape_in(target, stored))])
+
+
+def _cuts(name: str, *layouts: Layout) -> list[int]:
+    return sorted({axis.stride for layout in layouts for axis in layout if axis.name == name})
+
+
+def _nested(cuts: list[int]) -> bool:
+    return all(large % small == 0 for small, large in itertools.pairwise(cuts))
+
+
+def _narrowed(source: Layout, target: Layout, counts: Mapping[str, Count]) -> Layout:
+    """Shrinks a block that holds all of its axis, so that padding is dropped before it would be moved."""
+    for name, (_, stored) in counts.items():
+        block = block_size(source, name)
+        if 0 < stored < block and block_size(target, name) == 1:
+            narrower = {
+                Axis(name, block, None): Axis(name, stored, None),
+                Axis(name, 1, block): Axis(name, 1, stored),
+            }
+            if narrower.keys() == {axis for axis in source if axis.name == name}:
+                source = tuple(narrower.get(axis, axis) for axis in source)
+    return source
+
+
+def _pieces(layout: Layout, other: Layout) -> Layout:
+    """`layout`, cut further wherever `other` is."""
+    pieces = []
+    for axis in layout:
+        if axis.name == UNIT:
+            continue
+        top = axis.extent and axis.stride * axis.extent
+        for cut in reversed(_cuts(axis.name, layout, other)):
+            if axis.stride <= cut < (top or math.inf):
+                pieces.append(Axis(axis.name, cut, top and top // cut))
+                top = cut
+    return tuple(pieces)
+
+
+def _blanks(source: Layout, counts: Mapping[str, Count]) -> Iterator[Region]:
+    """The unused end of each last block, where the result would keep it. It may hold anything."""
+    for name, outer in outer_axes(source).items():
+        real, stored = counts.get(name, (0, 0))
+        last, used = divmod(real, source[outer].stride)
+        if not used or stored == real:
+            continue
+        within: Region = ((outer, last, last + 1),)
+        for index, axis in enumerate(source):
+            if axis.name == name and axis.extent and used:
+                digit, used = divmod(used, axis.stride)
+                yield (*within, (index, digit + bool(used), axis.extent))
+                within = (*within, (index, digit, digit + 1))
+
+
+def _needed(shape: Dims, steps: list[Step]) -> list[Step]:
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Reshape) and kept and isinstance(kept[-1], Reshape):
+            kept.pop()
+        resizes = step.shape != (kept[-1].shape if kept else shape)
+        if resizes or isinstance(step, Transpose) or (isinstance(step, Pad) and step.blanks):
+            kept.append(step)
+    return kept

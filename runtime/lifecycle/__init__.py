@@ -1,0 +1,1 @@
+"""Runs in the supervisor: loads, publishes and retires versions, and keeps the workers alive."""

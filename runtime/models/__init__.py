@@ -1,1 +1,0 @@
-"""Model files, their store, and the registry of what is served."""

@@ -1,1 +1,0 @@
-"""The pool: sends each request to a device, and owns it until it is answered."""

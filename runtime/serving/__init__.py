@@ -1,0 +1,1 @@
+"""Runs in every HTTP process, for each request: from a model's name to its answer."""

@@ -1,0 +1,1 @@
+"""Runs in a device's worker process: its queue, its open models and its runs."""

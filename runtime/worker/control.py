@@ -1,0 +1,143 @@
+"""A worker process's entry point, and the thread on which it takes orders from the supervisor."""
+
+import asyncio
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from onnxruntime.datasets import get_example
+
+from opserve.runtime.core import host
+from opserve.runtime.core.background import Background
+from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
+from opserve.runtime.engines import gauges, session
+from opserve.runtime.ipc.peer import Peer
+from opserve.runtime.worker.worker import Worker
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 0.25
+_SHRINK_AFTER_IDLE_SECONDS = 2.0
+
+
+def main(connection: socket.socket, listener: socket.socket) -> None:
+    logging.basicConfig(level=logging.WARNING, format="worker: %(message)s")
+    started: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    control = Control(listener, started)
+    threading.Thread(
+        target=asyncio.run, args=[control.listen(connection)], name="control", daemon=True
+    ).start()
+    worker = started.get()
+    host.settle()
+    try:
+        worker.serve()
+    except BaseException:
+        logging.exception("the worker's loop failed")
+    os._exit(1)  # Other threads may be inside the engine, and would hold up an orderly exit.
+
+
+class Control:
+    """The supervisor calls the public methods. They stay responsive while the device is busy."""
+
+    def __init__(self, listener: socket.socket, started: queue.SimpleQueue[Worker]) -> None:
+        self._listener = listener
+        self._started = started
+        self._background = Background()
+        self._tidying = False
+        self._shrunk_at = 0.0
+
+    async def listen(self, connection: socket.socket) -> None:
+        self._supervisor = await Peer.over(connection, self)
+        await self._supervisor.closed.wait()
+        os._exit(0)
+
+    def start(self, settings: WorkerSettings, hostings: list[Hosting]) -> Status:
+        """Proves the device with a small model. Jobs are only accepted once every model is known."""
+        self._device = device = settings.device
+        if device.cores:
+            for thread in os.listdir("/proc/self/task"):
+                os.sched_setaffinity(int(thread), device.cores)
+        if device.is_accelerator:
+            sys.setswitchinterval(
+                0.0002
+            )  # The device idles for as long as its thread waits for the interpreter.
+        session.share_arena(settings.memory_limit_bytes)
+        self._probe = session.Session(Path(get_example("sigmoid.onnx")), device.with_one_thread())
+        self._run_probe(None)
+        loop = asyncio.get_running_loop()
+
+        def notify(*call: Any) -> None:
+            loop.call_soon_threadsafe(self._supervisor.notify, *call)
+
+        def ask(*call: Any) -> Future[object]:
+            return asyncio.run_coroutine_threadsafe(self._supervisor.ask(*call), loop)
+
+        self._worker = Worker(settings, self._listener, notify, ask)
+        for hosting in hostings:
+            self._worker.host(hosting, make_room=False)
+        self._started.put(self._worker)
+        self._background.every(_WATCH_SECONDS, self._watch)
+        return self.status()
+
+    async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
+        loading = await self._on_loop(lambda: self._worker.host(hosting, make_room))
+        return await asyncio.wrap_future(loading) if loading else None
+
+    async def drop(self, key: int) -> None:
+        await self._on_loop(lambda: self._worker.drop(key))
+
+    async def lend(self, keys: list[int]) -> None:
+        """Returns once the budget has room for the spare worker to hold these models."""
+        await asyncio.wrap_future(await self._on_loop(lambda: self._worker.residency.lend(keys)))
+
+    def status(self) -> Status:
+        """Also the heartbeat, and the clock for housekeeping."""
+        worker = self._worker
+        is_loop_late = self._tidying and not worker.runner.is_running
+        if not self._tidying:
+            self._tidying = True
+            worker.runner.post(self._tidy)
+        return Status(
+            self._probe.provider,
+            [key for key, hosted in list(worker.residency.models.items()) if hosted.engine],
+            time.monotonic() - worker.active_at,
+            *gauges.read(self._device),
+            is_loop_late=is_loop_late,
+        )
+
+    async def _watch(self) -> None:
+        running = self._worker.running_models()
+        engines = filter(None, (each.engine for each in running))
+        self._worker.runner.watch(max((each.extra_seconds for each in engines), default=0.0))
+        for hosted in running:
+            if (engine := hosted.engine) and engine.abandon_runaway_window():
+                hosted.sampled_at = time.monotonic()
+
+    def _tidy(self) -> None:
+        self._tidying = False
+        worker = self._worker
+        worker.tidy()
+        if self._shrunk_at < worker.active_at < time.monotonic() - _SHRINK_AFTER_IDLE_SECONDS:
+            # An arena keeps its peak until a run asks it to shrink. It is shared, so any model's run will do.
+            self._shrunk_at = time.monotonic()
+            worker.residency.shrink_arenas()
+            options = session.run_options()
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+            worker.runner.perform(lambda: self._run_probe(options))
+
+    def _run_probe(self, options: Any) -> None:
+        self._probe.run({"x": np.zeros((3, 4, 5), np.float32)}, None, options)
+
+    async def _on_loop(self, function: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+        self._worker.runner.post(lambda: future.set_result(function()))
+        return await asyncio.wrap_future(future)

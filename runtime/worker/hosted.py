@@ -1,0 +1,214 @@
+"""One model inside a worker: puts its jobs into lanes, and turns its batches into runs and results."""
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opserve.runtime.batching import merging
+from opserve.runtime.batching.sampler import Sampler
+from opserve.runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, ModelQueue, Work
+from opserve.runtime.core.errors import InvalidError, TooLargeError
+from opserve.runtime.core.messages import Hosting, Job, Result
+from opserve.runtime.core.tensors import Array, StoredTensor, Tensor, form_of
+from opserve.runtime.engines.engine import Engine
+
+MAX_REPLY_BYTES = 2 << 30
+
+# Takes the engine's run options; returns each piece's outputs.
+Execution = Callable[[Any], list[list[Tensor]]]
+
+_KNOWN_FORMS = 1024
+
+
+@dataclass(slots=True)
+class Progress:
+    """A job that runs in several pieces."""
+
+    arrays: dict[str, Array]
+    rows: int
+    done_rows: int = 0
+    parts: dict[int, list[Tensor]] = field(default_factory=dict)
+    started: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class _Form:
+    """What follows from a job's names and shapes alone."""
+
+    rows: int | None
+    lane_key: Hashable
+    # The same with the length axes left out, where the model can be padded.
+    padded_key: Hashable
+    shared_inputs: tuple[int, ...]
+    length: int
+    mask_input: int
+
+
+class Hosted:
+    def __init__(self, hosting: Hosting) -> None:
+        # A later verdict can withdraw the plan's permissions, but work in the queue still needs its axes.
+        self.plan = hosting.model.rows
+        self.queue: ModelQueue[Job] = ModelQueue()
+        self.engine: Engine | None = None
+        self.in_flight = 0
+        self.used_at = self.opened_at = self.sampled_at = 0.0
+        self.sampler: Sampler | None = None
+        self.is_on_trial = False
+        self._forms: dict[Hashable, _Form] = {}
+        self.update(hosting)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.engine is not None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has yet to run since it was opened."""
+        return self.used_at == self.opened_at
+
+    def update(self, hosting: Hosting) -> None:
+        model = hosting.model
+        self.hosting = hosting
+        plan = model.rows
+        is_settled = model.confirmed and (plan.pads or not plan.padding)
+        self.sampler = (self.sampler or Sampler(self.plan)) if plan.independent and not is_settled else None
+        self._padding = plan.padding if plan.pads else None
+        self.use(self.engine)
+
+    def use(self, engine: Engine | None) -> None:
+        self.engine = engine
+        self.queue.policy = policy = self.hosting.model.policy()
+        policy.paused = not self.is_ready
+        policy.sizes = engine.sizes if engine else ()
+        if engine and engine.row_seconds:
+            policy.first_rows = max(1, min(MAX_ROWS, int(SLICE_SECONDS / engine.row_seconds)))
+
+    def admit(self, job: Job, now: float) -> tuple[Lane[Job], Work[Job]]:
+        inputs = job.inputs
+        signature = (job.outputs, job.priority, *map(form_of, inputs))
+        form = self._forms.get(signature) or self._learn(signature, job)
+        if form.rows is None:
+            return self.queue.lane(job.priority, job.priority or math.inf, divisible=False), Work(job, 1, now)
+        padding = form.length and self._padding
+        length = padding and merging.is_paddable(padding, inputs[form.mask_input]) and form.length
+        key = form.padded_key if length else form.lane_key
+        if form.shared_inputs:
+            key = key, _digest(inputs, form.shared_inputs)
+        lane = self.queue.lanes.get(key) or self.queue.lane(key, job.priority or math.inf, True, bool(length))
+        return lane, Work(job, form.rows, now, length or 1, 0, 1 if job.alone else MAX_ROWS)
+
+    def prepare(self, batch: Batch[Job]) -> Execution:
+        engine, pieces, plan = self.engine, batch.pieces, self.plan
+        assert engine is not None
+        first = pieces[0].job
+        policy, lane = self.queue.policy, batch.lane
+        is_resizable = lane.divisible and policy.split
+        filled_to, length = (
+            engine.shape_to_run(batch.rows, batch.length) if is_resizable else (0, batch.length)
+        )
+        filled_to = (lane.divisible and policy.fixed_rows) or filled_to
+        seconds = lane.unit_seconds * batch.rows * batch.length if lane.divisible else 0.0
+        is_as_it_came = len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows
+        if is_as_it_came and not (is_resizable and engine.is_worth_staging()):
+            feeds = _feeds(first.inputs)
+            return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
+        requests = [self._piece(work) if work.is_cut else work.job.inputs for work in pieces]
+        rows = [work.rows for work in pieces]
+        lengths = [work.length for work in pieces] if lane.padded else None
+        staged = engine.stage(plan, requests, length if lengths else None, filled_to)
+
+        def execute(options: Any) -> list[list[Tensor]]:
+            try:
+                outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows, seconds))
+            except InvalidError:
+                if not lengths or len(pieces) > 1 or length == lengths[0]:
+                    raise
+                # A device pads even a lone request, and the added positions may be what the model refused.
+                return [_whole(engine.run(_feeds(requests[0]), first.outputs, options, batch.rows, seconds))]
+            return merging.split(plan, outputs, rows, lengths, filled_to)
+
+        return execute
+
+    def collect(
+        self, work: Work[Job], outputs: list[Tensor], started: float, seconds: float
+    ) -> Result | None:
+        """Notes a finished piece of a job that was cut; with the last one, returns the job's result."""
+        progress: Progress = work.job.progress
+        # Foreseen from this piece, so that the memory is never spent.
+        _check_size(
+            sum(len(each.data) for each in outputs if self.plan.output_axes.get(each.name) is not None)
+            * progress.rows
+            // work.rows
+        )
+        # An accelerator's outputs lie in a buffer that its next batch but one overwrites.
+        is_borrowed = self.engine is None or self.engine.is_worth_staging()
+        progress.parts[work.start] = [StoredTensor.copy(each) for each in outputs] if is_borrowed else outputs
+        progress.started = progress.started or started
+        progress.seconds += seconds
+        progress.done_rows += work.rows
+        if progress.done_rows < progress.rows:
+            return None
+        joined = merging.join_rows(self.plan, [progress.parts[start] for start in sorted(progress.parts)])
+        return Result(work.job.id, joined, None, progress.started, progress.seconds)
+
+    def _piece(self, work: Work[Job]) -> list[Tensor]:
+        job = work.job
+        if job.progress is None:
+            rows = merging.count_rows(self.plan, {each.name: each.shape for each in job.inputs})
+            job.progress = Progress(_feeds(job.inputs), rows or 0)
+        return merging.take_rows(self.plan, job.progress.arrays, work.start, work.rows)
+
+    def _learn(self, signature: Hashable, job: Job) -> _Form:
+        axes = self.plan.input_axes
+        length_axes = self.plan.padding.input_axes if self.plan.padding else {}
+
+        def key(ignored: dict[str, int]) -> Hashable:
+            sizes = [
+                (
+                    name,
+                    [size for at, size in enumerate(shape) if at not in (axes.get(name), ignored.get(name))],
+                )
+                for name, shape in shapes.items()
+            ]
+            # Text, since its hash is computed only once.
+            return repr((job.outputs, job.priority, bool(ignored), sizes))
+
+        if len(self._forms) >= _KNOWN_FORMS:
+            self._forms.clear()
+        shapes = {each.name: each.shape for each in job.inputs}
+        shared = tuple(index for index, name in enumerate(shapes) if axes.get(name) is None)
+        rows, length, mask_input = merging.count_rows(self.plan, shapes), None, 0
+        # A request whose lists differ in length is not padded, and merges with others of its shapes.
+        if (padding := self.plan.padding) and (length := merging.common_length(padding, shapes)):
+            mask_input = list(shapes).index(padding.mask)
+        form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input)
+        self._forms[signature] = form
+        return form
+
+
+def _feeds(inputs: list[Tensor]) -> dict[str, Array]:
+    return {each.name: each.array() for each in inputs}
+
+
+def _digest(inputs: list[Tensor], places: tuple[int, ...]) -> bytes:
+    return b"".join([hashlib.blake2b(inputs[place].data).digest() for place in places])
+
+
+def _bounded(outputs: dict[str, Array]) -> dict[str, Array]:
+    size = 0
+    for array in outputs.values():
+        size += array.nbytes
+    _check_size(size)
+    return outputs
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_REPLY_BYTES:
+        raise TooLargeError(f"the outputs take {size_bytes} bytes; a reply may hold {MAX_REPLY_BYTES}")
+
+
+def _whole(outputs: dict[str, Array]) -> list[Tensor]:
+    return list(map(Tensor.of, outputs, _bounded(outputs).values()))

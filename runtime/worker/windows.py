@@ -1,0 +1,83 @@
+"""A worker's profile windows: opens fresh ones, harvests those that are complete, and bounds their number."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from opserve.runtime.core.messages import Opened, WorkerSettings
+from opserve.runtime.core.traces import RunTrace, parse_trace
+from opserve.runtime.engines.sampling import Budget
+from opserve.runtime.worker.hosted import Hosted
+from opserve.runtime.worker.residency import Residency
+from opserve.runtime.worker.runner import Outcome, Runner
+
+# A window holds two descriptors for as long as it waits for requests.
+MAX_WINDOWS = 32
+
+
+class Windows:
+    """Every method runs on the worker's loop. `profiled` hears a model's key and runs, on any thread."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        residency: Residency,
+        runner: Runner,
+        profiled: Callable[[int, list[RunTrace]], None],
+    ) -> None:
+        self._residency, self._runner, self._profiled = residency, runner, profiled
+        self._budget = Budget(settings.profile_interval_seconds)
+        self._is_accelerator = settings.device.is_accelerator
+        residency.after_opening = self._end_surplus
+
+    def harvest_if_complete(self, hosted: Hosted, now: float) -> None:
+        if hosted.engine and hosted.engine.window and hosted.engine.window.is_complete(now):
+            hosted.sampled_at = now
+            self._harvest(hosted)
+
+    def tidy(self, now: float) -> None:
+        """Harvests, then opens a window for the busy model whose samples are oldest, if there is room."""
+        for hosted in self._with_window():
+            self.harvest_if_complete(hosted, now)
+        if not self._budget.interval_seconds:
+            return
+        due = [each for each in self._residency.open_models() if self._is_due(each, now)]
+        for hosted in sorted(due, key=lambda each: each.sampled_at):
+            if reopening := self._residency.open_beside(hosted, now):
+                reopening.add_done_callback(self._account_for_opening)
+                return
+
+    def _is_due(self, hosted: Hosted, now: float) -> bool:
+        if hosted.is_fresh or (hosted.engine and hosted.engine.window):
+            return False
+        # An accelerator's sessions are slow to open, so a model there is sampled once.
+        if self._is_accelerator and hosted.sampled_at:
+            return False
+        return self._budget.is_due(hosted.sampled_at, hosted.used_at, now)
+
+    def _with_window(self) -> list[Hosted]:
+        return [each for each in self._residency.open_models() if each.engine and each.engine.window]
+
+    def _end_surplus(self) -> None:
+        """The models that have been idle longest lose their windows, and get new ones when they are busy."""
+        for hosted in sorted(self._with_window(), key=lambda each: each.used_at)[:-MAX_WINDOWS]:
+            self._harvest(hosted)
+
+    def _harvest(self, hosted: Hosted) -> None:
+        engine = hosted.engine
+
+        def harvest(_: Any) -> None:
+            if engine and engine.window and (runs := parse_trace(*engine.harvest())):
+                self._profiled(hosted.hosting.model.key, runs)
+
+        def account(outcome: Outcome[None]) -> None:
+            if hosted.sampled_at:  # An unused window must not put off the sampling of busy models.
+                self._budget.spend(outcome.seconds, time.monotonic())
+
+        self._runner.run(harvest, {}, account)
+
+    def _account_for_opening(self, reopening: Future[Opened]) -> None:
+        if not reopening.exception():
+            opened = reopening.result()
+            self._budget.spend(opened.open_seconds + opened.warm_up_seconds, time.monotonic())

@@ -1,0 +1,99 @@
+"""Padding is proposed only where the mask guards every mix of positions."""
+
+import numpy as np
+import pytest
+
+from opserve.runtime.core.rows import PadPlan
+from opserve.runtime.graphs.proof import prove
+from tests.runtime.graphs.proof.oracle import assert_pads, parse, runner, text_request
+
+EMBED = """
+    h = Gather(table, ids) keep = Cast<to = 1>(attention_mask) column = Unsqueeze(keep, two)
+    size = Shape<start = 1>(ids) length = Squeeze(size) start = Squeeze(zero) delta = Squeeze(one)
+    keys = Transpose<perm = [0, 2, 1]>(h) scores = MatMul(h, keys) row = Unsqueeze(keep, one)
+"""
+ATTEND = "weights = Softmax(masked) y = MatMul(weights, h)"
+WEIGHTS = {
+    "table": (10, 4),
+    "places": (32, 4),
+    "kernel": (4, 4, 3),
+    "qkv": (4, 12),
+    "qkv_bias": (12,),
+    "zero": [0],
+    "one": [1],
+    "two": [2],
+    "last": [-1],
+    "unit": np.float32(1),
+    "low": np.float32(-1e4),
+}
+
+# The body, and whether its output keeps the length axis.
+SAFE = {
+    "biased softmax": (
+        f"off = Sub(unit, row) bias = Mul(off, low) masked = Add(scores, bias) {ATTEND}",
+        True,
+    ),
+    "selected softmax": (f"on = Cast<to = 9>(row) masked = Where(on, scores, low) {ATTEND}", True),
+    "masked mean": (
+        "kept = Mul(h, column) sum = ReduceSum(kept, one) count = ReduceSum(column, one) y = Div(sum, count)",
+        False,
+    ),
+    "masked maximum": ("on = Cast<to = 9>(column) kept = Where(on, h, low) y = ReduceMax(kept, one)", False),
+    "first position": ("y = Gather<axis = 1>(h, zero)", False),
+    "positions from the start": (
+        "at = Range(start, length, delta) p = Gather(places, at) y = Add(h, p)",
+        True,
+    ),
+    "sliced position table": ("p = Slice(places, zero, size) y = Add(h, p)", True),
+    "fused attention": (
+        "m = Cast<to = 6>(attention_mask) y = com.microsoft.Attention<num_heads = 2>(h, qkv, qkv_bias, m)",
+        True,
+    ),
+}
+UNSAFE = {
+    "unmasked softmax": f"masked = Identity(scores) {ATTEND}",
+    "mask the wrong way round": f"bias = Mul(row, low) masked = Add(scores, bias) {ATTEND}",
+    "mask on the queries": f"off = Sub(unit, column) b = Mul(off, low) masked = Add(scores, b) {ATTEND}",
+    "scores zeroed by the mask": f"masked = Mul(scores, row) {ATTEND}",
+    "unmasked mean": "y = ReduceMean(h, one)",
+    "mean of masked values": "kept = Mul(h, column) y = ReduceMean(kept, one)",
+    "masked values shifted before the sum": "k = Mul(h, column) s = Add(k, unit) y = ReduceSum(s, one)",
+    "last position": "y = Gather<axis = 1>(h, last)",
+    "divided by the length": "n = Cast<to = 1>(length) y = Div(h, n)",
+    "convolution": "c = Conv<pads = [1, 1]>(keys, kernel) y = Transpose<perm = [0, 2, 1]>(c)",
+    "sum from the end": "y = CumSum<reverse = 1>(h, delta)",
+    "two length axes": "y = Identity(scores)",
+    "fused attention without the mask": "y = com.microsoft.Attention<num_heads = 2>(h, qkv, qkv_bias)",
+}
+
+
+def encoder(body, mask="attention_mask"):
+    signature = f"(int64[N, L] ids, int64[N, L] {mask}) => (float[?, ?, ?] y)"
+    return parse(signature, (EMBED + body).replace("attention_mask", mask), **WEIGHTS)
+
+
+@pytest.mark.parametrize("name", SAFE)
+def test_guarded_positions_may_be_padded(name):
+    body, trimmed = SAFE[name]
+    model = encoder(body)
+    padding = prove(model).padding
+    assert padding == PadPlan("attention_mask", {"ids": 1, "attention_mask": 1}, {"y": 1} if trimmed else {})
+    assert_pads(runner(model), padding, text_request(model))
+
+
+@pytest.mark.parametrize("name", UNSAFE)
+def test_unguarded_positions_merge_but_are_not_padded(name):
+    model = encoder(UNSAFE[name])
+    plan = prove(model)
+    assert plan.independent
+    assert plan.padding is None
+    run = runner(model)
+    request = text_request(model)
+    keeps_length = run(request)["y"].shape[1] > 1
+    forced = PadPlan("attention_mask", dict.fromkeys(request, 1), {"y": 1} if keeps_length else {})
+    with pytest.raises(AssertionError):
+        assert_pads(run, forced, request)
+
+
+def test_nothing_is_padded_without_a_mask():
+    assert prove(encoder(SAFE["biased softmax"][0], mask="weight")).padding is None
