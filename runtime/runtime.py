@@ -22,11 +22,12 @@ from opserve.runtime.core.tensors import Array, Tensor
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.engines import discovery, gauges
 from opserve.runtime.files.scratch import Scratch, remove_abandoned
+from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
 from opserve.runtime.lifecycle.folders import Folders
 from opserve.runtime.lifecycle.health import Health
 from opserve.runtime.lifecycle.library import Library
-from opserve.runtime.lifecycle.loading import LOAD_SECONDS, Loader, Version
+from opserve.runtime.lifecycle.loading import Loader, Version
 from opserve.runtime.lifecycle.publishing import Publisher
 from opserve.runtime.lifecycle.registry import Registry
 from opserve.runtime.lifecycle.syncing import StoreSync
@@ -39,6 +40,8 @@ from opserve.runtime.store.store import Store
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+_LOAD_SECONDS = 600.0
+_QUANTIZE_SECONDS = 3600.0
 _SWEEP_SECONDS = 3600.0
 _WAIT_FOR_LOAD_SECONDS = 30.0
 # Of a worker's share of memory: what runs may allocate, and by default what open models may take.
@@ -106,8 +109,12 @@ class Runtime:
         settings, defer = self.settings, self._cleanup.push_async_callback
         self.scratch = work = Scratch()
         self._cleanup.callback(work.close)
-        sandbox, slow_sandbox = Sandbox(work, 2), Sandbox(work, 1)
-        blocking_sandbox = Sandbox(work, 1, {"CUDA_LAUNCH_BLOCKING": "1"})
+        load_seconds = max(_LOAD_SECONDS, 3 * settings.run_timeout_seconds)
+        sandbox, slow_sandbox = (
+            Sandbox(work, calls.PRELOADED, 2, load_seconds),
+            Sandbox(work, calls.PRELOADED, 1, _QUANTIZE_SECONDS),
+        )
+        blocking_sandbox = Sandbox(work, calls.PRELOADED, 1, load_seconds, {"CUDA_LAUNCH_BLOCKING": "1"})
         for each in (sandbox, slow_sandbox, blocking_sandbox):
             defer(each.stop)
         store = Store(settings.store)
@@ -139,13 +146,11 @@ class Runtime:
         self.publisher = Publisher(
             library, store_sync, registry, loader, self.pool, sandbox, slow_sandbox, work
         )
-        self.profiler = Profiler(
-            registry, loader, self.pool, sandbox, blocking_sandbox, settings.run_timeout_seconds
-        )
+        self.profiler = Profiler(registry, loader, self.pool, sandbox, blocking_sandbox)
         paths = list(settings.paths)
         if settings.demo:
             paths.append(work.new_folder() / "demo.onnx")
-            await sandbox.call("opserve.runtime.graphs.demo:write", paths[-1], seconds=LOAD_SECONDS)
+            await sandbox.call(calls.write_demo, paths[-1])
             await work.keep(paths[-1].parent)
         self.folders = Folders(paths, registry, loader, library, store_sync, sandbox, work)
         for part in (registry, store_sync, self.folders, self._background):

@@ -1,7 +1,6 @@
 """A further HTTP process. It feeds the device queues itself, and leaves all else to the supervisor."""
 
 import asyncio
-import functools
 import signal
 import socket
 from collections.abc import Sequence
@@ -14,11 +13,11 @@ from opserve.runtime.core.background import Background
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.request import Answer, Options
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.ipc.frames import restore
 from opserve.runtime.ipc.peer import Peer
 from opserve.runtime.serving.executor import Executor
 from opserve.runtime.serving.pool import Pool, PoolSettings
 from opserve.service import logs
+from opserve.service.calls import FollowerCalls, LeaderCalls
 from opserve.service.dataplane import Dataplane
 from opserve.service.http.app import follower_app
 from opserve.service.http.front import Front
@@ -36,9 +35,7 @@ def main(connection: socket.socket, *listening: socket.socket) -> None:
     uvloop.run(Follower(listening).run(connection))
 
 
-class Follower:
-    """The supervisor calls the public methods."""
-
+class Follower(FollowerCalls):
     def __init__(self, listening: Sequence[socket.socket]) -> None:
         self._listening = listening
         self._ledger = Ledger()
@@ -47,17 +44,17 @@ class Follower:
 
     async def run(self, connection: socket.socket) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._terminated.set)
-        self._supervisor = await Peer.over(connection, self)
+        self._supervisor: Peer[LeaderCalls] = await Peer.over(connection, self)
         await self._supervisor.closed.wait()
 
-    def start(
+    async def start(
         self, settings: Settings, pool_settings: PoolSettings, models: list[Model], supervisor_address: str
     ) -> None:
         logs.configure(settings.log_format)
         self._executor = Executor(Pool(pool_settings, self._ledger.ran), self._ledger.stepped, self._forward)
-        self._executor.pool.quarantined = functools.partial(self._supervisor.notify, "quarantine")
+        self._executor.pool.quarantined = lambda key: self._supervisor.notify(LeaderCalls.quarantine, key)
         for model in models:
-            self.publish(model)
+            self._executor.publish(model)
         self._reporter = Reporter(settings.access_log)
         front = Front(settings, Dataplane(self._executor, self._ledger, self._reporter, self._look_up))
         self._proxy, self._supervision = Proxy(supervisor_address), Supervision(self._supervisor)
@@ -67,23 +64,22 @@ class Follower:
         self._background.every(1, self._supervision.check)
         host.settle()
 
-    def wants_to_leave(self) -> bool:
-        """The heartbeat. The supervisor decides when to drain, since it may have had the same SIGTERM."""
+    async def wants_to_leave(self) -> bool:
         return self._terminated.is_set() or self._serving.done()
 
-    def publish(self, model: Model) -> None:
+    async def publish(self, model: Model) -> None:
         self._executor.publish(model)
 
-    def withdraw(self, key: int) -> None:
+    async def withdraw(self, key: int) -> None:
         self._executor.catalog.remove(key)
 
     async def retire(self, key: int) -> None:
         await self._executor.retire(key)
 
-    def quarantine(self, key: int) -> None:
+    async def quarantine(self, key: int) -> None:
         self._executor.pool.quarantine(key)
 
-    def hand_over(self) -> Handover:
+    async def hand_over(self) -> Handover:
         return Handover.of(self._ledger, self._executor.pool)
 
     async def drain(self) -> None:
@@ -95,19 +91,19 @@ class Follower:
         async with self._supervision.unless_stalled():
             if (scope["method"], scope["path"]) == ("GET", LIVE_PATH):
                 # The proxy needs descriptors, and a passing lack of those must not get the server restarted.
-                await liveness(await self._supervisor.call("dead_reason"))(scope, receive, send)
+                await liveness(await self._supervisor.call(LeaderCalls.dead_reason))(scope, receive, send)
             else:
                 await self._proxy(scope, receive, send)
 
     async def _answer_grpc(self, path: str, payload: bytes) -> bytes:
         async with self._supervision.unless_stalled():
-            return bytes(await self._supervisor.ask("answer_grpc", path, payload))
+            return await self._supervisor.ask(LeaderCalls.answer_grpc, path, payload)
 
     async def _look_up(self, name: str, number: int | None) -> None:
         async with self._supervision.unless_stalled():
-            await self._supervisor.ask("look_up", name, number)
+            await self._supervisor.ask(LeaderCalls.look_up, name, number)
 
     async def _forward(
         self, name: str, number: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options
     ) -> Answer:
-        return restore(await self._supervisor.ask("infer", name, number, inputs, outputs, options), Answer)
+        return await self._supervisor.ask(LeaderCalls.infer, name, number, inputs, outputs, options)

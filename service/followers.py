@@ -16,6 +16,8 @@ from opserve.runtime.ipc.peer import Peer, PeerLostError
 from opserve.runtime.ipc.process import Child
 from opserve.runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, StallError, answer_of
 from opserve.runtime.runtime import Runtime
+from opserve.service.calls import FollowerCalls, LeaderCalls
+from opserve.service.metrics.totals import Handover
 from opserve.service.settings import Settings
 from opserve.service.supervision import HTTP_PROCESS_LIMITS
 
@@ -26,8 +28,8 @@ _RETRY_SECONDS = 2.0
 _GRACE_SECONDS = 8.0
 
 
-class Followers:
-    """Followers call all but `start` and `drain`. Their sockets stay open here, across restarts."""
+class Followers(LeaderCalls):
+    """Keeps the followers running. Their sockets stay open here, across restarts."""
 
     def __init__(
         self,
@@ -41,6 +43,7 @@ class Followers:
         self._answer_grpc, self._listen = answer_grpc, listen
         self._stand_ins: dict[asyncio.Event, asyncio.Future[Any]] = {}
         self._is_draining = False
+        self._peers: set[Peer[FollowerCalls]] = set()
         self._settings, self._runtime, self._address = settings, runtime, supervisor_address
         self._background = Background()
         self._sockets: Sequence[Sequence[socket.socket]] = ()
@@ -48,7 +51,7 @@ class Followers:
     def start(self, sockets: Sequence[Sequence[socket.socket]]) -> None:
         """One process for each group of sockets."""
         self._sockets = sockets
-        self._runtime.pool.quarantined = self.quarantine
+        self._runtime.pool.quarantined = self._spread_quarantine
         for each in sockets:
             self._background.start(self._keep_alive(each))
 
@@ -58,19 +61,25 @@ class Followers:
             each.close()
         for stop in self._stand_ins:
             stop.set()
-        draining = [*map(_dismiss, self._runtime.registry.mirrors), *self._stand_ins.values()]
+        draining = [*map(_dismiss, self._peers), *self._stand_ins.values()]
         seconds = settings.drain_seconds + settings.runtime.run_timeout_seconds + _GRACE_SECONDS
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*draining, return_exceptions=True), seconds)
         await self._background.stop()
 
-    def dead_reason(self) -> str | None:
+    def hand_over(self) -> list[asyncio.Future[Handover]]:
+        return [peer.call(FollowerCalls.hand_over) for peer in self._peers]
+
+    async def dead_reason(self) -> str | None:
         return self._runtime.health.dead_reason()
 
-    def quarantine(self, key: int) -> None:
+    async def quarantine(self, key: int) -> None:
+        self._spread_quarantine(key)
+
+    def _spread_quarantine(self, key: int) -> None:
         self._runtime.pool.quarantine(key)
-        for mirror in self._runtime.registry.mirrors:
-            mirror.notify("quarantine", key)
+        for peer in self._peers:
+            peer.notify(FollowerCalls.quarantine, key)
 
     async def look_up(self, name: str, number: int | None) -> None:
         await self._runtime.find(name, number)
@@ -99,27 +108,30 @@ class Followers:
             self._background.start(self._watch(child, peer, vacated))
             await vacated.wait()
 
-    async def _start(self, listening: Sequence[socket.socket]) -> tuple[Child, Peer]:
+    async def _start(self, listening: Sequence[socket.socket]) -> tuple[Child, Peer[FollowerCalls]]:
         runtime = self._runtime
         child = Child("opserve.service.follower:main", "http", listening)
-        peer = await child.connect(self)
+        peer: Peer[FollowerCalls] = await child.connect(self)
+        self._peers.add(peer)
         runtime.registry.mirrors.add(peer)
         try:
             models = [*runtime.executor.catalog]
-            answer = peer.call("start", self._settings, runtime.pool.settings, models, self._address)
+            answer = peer.call(
+                FollowerCalls.start, self._settings, runtime.pool.settings, models, self._address
+            )
             await answer_of(answer, lambda: [child.pid], START_LIMITS)
         except BaseException:
             await self._end(child, peer)
             raise
         return child, peer
 
-    async def _watch(self, child: Child, peer: Peer, vacated: asyncio.Event) -> None:
+    async def _watch(self, child: Child, peer: Peer[FollowerCalls], vacated: asyncio.Event) -> None:
         """Sets `vacated` once the follower needs a successor. One that is leaving is watched to its end."""
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(peer.closed.wait(), TICK_SECONDS)
-                answer = peer.call("wants_to_leave")
+                answer = peer.call(FollowerCalls.wants_to_leave)
                 is_leaving = await answer_of(answer, lambda: [child.pid], HTTP_PROCESS_LIMITS)
                 if is_leaving and not (vacated.is_set() or self._is_draining):
                     log.info("an HTTP process was told to stop; draining and replacing it")
@@ -135,7 +147,8 @@ class Followers:
                 log.error("an HTTP process ended with %s; replacing it", ending)
             vacated.set()
 
-    async def _end(self, child: Child, peer: Peer) -> str:
+    async def _end(self, child: Child, peer: Peer[FollowerCalls]) -> str:
+        self._peers.discard(peer)
         self._runtime.registry.mirrors.discard(peer)
         peer.close()
         return await child.end()
@@ -152,8 +165,8 @@ class Followers:
         return stop
 
 
-async def _dismiss(follower: Peer) -> None:
+async def _dismiss(follower: Peer[FollowerCalls]) -> None:
     """Closing the connection ends the process."""
     with contextlib.suppress(errors.OpserveError):
-        await follower.call("drain")
+        await follower.call(FollowerCalls.drain)
     follower.close()

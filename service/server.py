@@ -103,6 +103,7 @@ async def _listen(
     with private_listener() as private:
         followers = Followers(settings, runtime, address_of(private), answer_grpc, listen_here)
         if len(sockets) > 1:
+            totals.ask_followers = followers.hand_over
             followers.start(sockets[1:])
             background.start(
                 Listener(front, app, is_public=False).serve_until(asyncio.Event(), private.dup())

@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator
 from opserve.runtime.core.errors import UnavailableError
 from opserve.runtime.ipc.peer import Peer
 from opserve.runtime.ipc.stalls import Limits, StallError, answer_of
+from opserve.service.calls import LeaderCalls
 
 # An HTTP process never sleeps on its loop, but decoding the largest requests keeps it busy for long.
 HTTP_PROCESS_LIMITS = Limits(asleep_seconds=10, working_seconds=120)
 
 
 class Supervision:
-    def __init__(self, supervisor: Peer) -> None:
+    def __init__(self, supervisor: Peer[LeaderCalls]) -> None:
         self._supervisor = supervisor
         self._stall: str | None = None
         self._waits: set[asyncio.Timeout] = set()
@@ -22,7 +23,9 @@ class Supervision:
     async def check(self) -> None:
         """Called every second."""
         try:
-            await answer_of(self._supervisor.call("dead_reason"), lambda: [os.getppid()], HTTP_PROCESS_LIMITS)
+            await answer_of(
+                self._supervisor.call(LeaderCalls.dead_reason), lambda: [os.getppid()], HTTP_PROCESS_LIMITS
+            )
         except StallError as error:
             self._stall = f"the supervising process {error}"
             while self._waits:

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 _WIDTHS = (30, 256, 256, 2)
 
 
-def write(path: Path) -> None:
+def write_demo(path: Path) -> None:
     random = np.random.default_rng(0)
     nodes, weights, tensor = [], [], "features"
     for layer, (before, after) in enumerate(itertools.pairwise(_WIDTHS), 1):

@@ -1,8 +1,9 @@
 """Length-prefixed msgpack messages on a stream socket. Nothing that crosses is ever pickled."""
 
+import functools
 import struct
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,7 +52,12 @@ def restore(value: Any, kind: type[T]) -> T:
     return msgspec.convert(value, kind, dec_hook=lambda _, text: Path(text))
 
 
-def invoke(function: Callable[..., T], arguments: Sequence[Any]) -> T:
+# A function's annotations, by parameter name and under "return".
+annotations_of = functools.cache(typing.get_type_hints)
+
+
+def invoke(function: Callable[..., T], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> T:
     """Calls `function` with decoded arguments, typed by its annotations."""
-    kinds = [kind for name, kind in typing.get_type_hints(function).items() if name != "return"]
-    return function(*(restore(value, kind) for value, kind in zip(arguments, kinds, strict=False)))
+    kinds = annotations_of(getattr(function, "__func__", function))
+    named = dict(zip(kinds, arguments, strict=False)) | dict(keywords)
+    return function(**{name: restore(value, kinds[name]) for name, value in named.items()})

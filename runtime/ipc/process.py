@@ -11,6 +11,7 @@ import struct
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from opserve.runtime.core import host
 from opserve.runtime.ipc.peer import Peer
@@ -54,7 +55,7 @@ class Child:
             on_failure.pop_all()
         self.pid = self._process.pid
 
-    async def connect(self, handler: object = None) -> Peer:
+    async def connect(self, handler: object = None) -> Peer[Any]:
         try:
             return await Peer.over(self._connection, handler)
         except BaseException:

@@ -9,9 +9,9 @@ import os
 import resource
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import msgspec
 import psutil
@@ -23,25 +23,36 @@ from opserve.runtime.ipc import peer, stalls
 from opserve.runtime.ipc.frames import FrameReader, frame, invoke
 from opserve.runtime.ipc.process import Child, describe_exit, die_with, resolve
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _IDLE_SECONDS = 10
 _ASLEEP_SECONDS = 15.0
-_PRELOADED = "opserve.runtime.graphs.inspection"
+_PRELOADED = "SANDBOX_PRELOADED"
 
 
 class Sandbox:
     """Each call gets a process of its own, forked from a template that has done the slow imports."""
 
-    def __init__(self, work: Scratch, concurrency: int, environment: Mapping[str, str] | None = None) -> None:
-        self._scratch = work
-        self._environment = {"TMPDIR": str(work.root), **(environment or {})}
+    def __init__(
+        self,
+        work: Scratch,
+        preloaded: str,
+        concurrency: int,
+        seconds: float,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """The template imports the module `preloaded`. `seconds` is the time limit of each call."""
+        self._scratch, self._seconds = work, seconds
+        self._environment = {"TMPDIR": str(work.root), _PRELOADED: preloaded, **(environment or {})}
         # By function. A slow volume looks like a stall, so each stall doubles the next call's allowance.
         self._asleep_seconds: dict[str, float] = {}
         self._slots = asyncio.Semaphore(concurrency)
-        self._idle: list[tuple[Child, peer.Peer, asyncio.TimerHandle]] = []
+        self._idle: list[tuple[Child, peer.Peer[Any], asyncio.TimerHandle]] = []
         self._background = Background()
 
-    async def call(self, function: str, *arguments: Any, seconds: float) -> Any:
-        """`function` is "module:name". Raises CrashError if its process dies, DeadlineError if it is slow.
+    async def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Raises CrashError if its process dies, DeadlineError if it is slow.
 
         A failure that the function's input did not cause is an UnavailableError.
         """
@@ -50,7 +61,7 @@ class Sandbox:
                 await self._scratch.mend()
             losses = self._scratch.losses
             try:
-                return await self._call(function, arguments, seconds)
+                return cast(R, await self._call(function, args, kwargs))
             except (errors.UnavailableError, errors.StorageFullError):
                 raise
             except errors.OpserveError:
@@ -70,17 +81,18 @@ class Sandbox:
             await child.end()
         await self._background.stop()
 
-    async def _call(self, function: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+    async def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, seconds = f"{function.__module__}:{function.__name__}", self._seconds
         child, template = await self._take()
-        limits = stalls.Limits(self._asleep_seconds.pop(function, _ASLEEP_SECONDS), math.inf)
-        answer = template.call(function, *arguments)
+        limits = stalls.Limits(self._asleep_seconds.pop(name, _ASLEEP_SECONDS), math.inf)
+        answer = template.call_by_name(name, function, args, kwargs)
         try:
             async with asyncio.timeout(seconds):
                 return await stalls.answer_of(answer, lambda: _with_forks(child.pid), limits)
         except TimeoutError:
             raise errors.DeadlineError(f"the engine did not finish within {seconds:g} s") from None
         except stalls.StallError as error:
-            self._asleep_seconds[function] = 2 * limits.asleep_seconds
+            self._asleep_seconds[name] = 2 * limits.asleep_seconds
             raise errors.UnavailableError(f"the process that reads the model {error}; try again") from None
         finally:
             # A new template may have the descriptors or threads that this one lacked.
@@ -89,7 +101,7 @@ class Sandbox:
             else:
                 self._keep(child, template)
 
-    async def _take(self) -> tuple[Child, peer.Peer]:
+    async def _take(self) -> tuple[Child, peer.Peer[Any]]:
         while self._idle:
             child, template, expiry = self._idle.pop()
             expiry.cancel()
@@ -99,7 +111,7 @@ class Sandbox:
         child = Child(f"{__name__}:serve", "sandbox", environment=self._environment)
         return child, await child.connect()
 
-    def _keep(self, child: Child, template: peer.Peer) -> None:
+    def _keep(self, child: Child, template: peer.Peer[Any]) -> None:
         def expire() -> None:
             self._idle = [idle for idle in self._idle if idle[0] is not child]
             self._background.start(child.end())
@@ -116,7 +128,7 @@ def _with_forks(pid: int) -> Iterator[int]:
 def serve(connection: socket.socket) -> None:
     """The template's main loop."""
     logging.basicConfig(level=logging.ERROR)
-    importlib.import_module(_PRELOADED)
+    importlib.import_module(os.environ[_PRELOADED])
     reader = FrameReader()
     while chunk := connection.recv(1 << 20):
         for payload in reader.feed(chunk):
@@ -167,6 +179,6 @@ def _answer(call: peer.Call) -> bytearray:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
-        return frame(peer.Answer(call.id, invoke(resolve(call.method), call.arguments)))
+        return frame(peer.Answer(call.id, invoke(resolve(call.method), call.arguments, call.keywords)))
     except Exception as error:
         return frame(peer.failure(call, errors.as_load_failure(error)))

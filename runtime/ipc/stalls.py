@@ -5,9 +5,11 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opserve.runtime.core.errors import UnavailableError
+
+T = TypeVar("T")
 
 TICK_SECONDS = 1.0
 # Debuggers and profilers stop a process for a moment only.
@@ -68,7 +70,7 @@ class Silence:
                 raise StallError(f"{how} for {seconds:.0f} s without answering")
 
 
-async def answer_of(answer: asyncio.Future[Any], pids: Callable[[], Iterable[int]], limits: Limits) -> Any:
+async def answer_of(answer: asyncio.Future[T], pids: Callable[[], Iterable[int]], limits: Limits) -> T:
     """Waits for `answer`, or raises StallError."""
     silence = Silence(limits)
     try:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from opserve.runtime.core import errors, names
 from opserve.runtime.core.background import Background
-from opserve.runtime.core.bundle import CONFIG, Bundle
+from opserve.runtime.core.bundle import CONFIG
 from opserve.runtime.core.model import REFORMAT
 from opserve.runtime.files import scratch
-from opserve.runtime.ipc.frames import restore
+from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
 from opserve.runtime.lifecycle.library import Library
-from opserve.runtime.lifecycle.loading import LOAD_SECONDS, Loader, Version
+from opserve.runtime.lifecycle.loading import Loader, Version
 from opserve.runtime.lifecycle.registry import Entry, Registry
 from opserve.runtime.lifecycle.syncing import StoreSync
 from opserve.runtime.lifecycle.unserved import Unserved
@@ -256,14 +256,9 @@ class Folders:
         folder, version = self._scratch.new_folder(), None
         file = contents.versions[entry.number]
         try:
-            answer = await self._sandbox.call(
-                "opserve.runtime.graphs.intake:collect",
-                file,
-                contents.extras,
-                folder / "files",
-                seconds=LOAD_SECONDS,
+            bundle, external_data = await self._sandbox.call(
+                calls.collect, file, contents.extras, folder / "files"
             )
-            bundle, external_data = restore(answer, tuple[Bundle, list[Path]])
             await asyncio.to_thread(source.watch, [*contents.files, *external_data], began_ns)
             if file and entry.loaded and entry.loaded.bundle.digest == bundle.digest:
                 await scratch.remove(folder)

@@ -15,14 +15,14 @@ import msgspec
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.bundle import CONFIG, Bundle, Settings
-from opserve.runtime.core.facts import Facts, Trial
+from opserve.runtime.core.facts import Trial
 from opserve.runtime.core.messages import Hosting, Opened
 from opserve.runtime.core.model import Batching, Model
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.files import scratch
-from opserve.runtime.ipc.frames import restore
+from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
 from opserve.runtime.lifecycle.labels import labelled
 from opserve.runtime.lifecycle.workers import DeviceWorkers
@@ -34,8 +34,6 @@ from opserve.runtime.triton import config as triton
 from opserve.runtime.triton import schema
 
 log = logging.getLogger(__name__)
-
-LOAD_SECONDS = 600.0
 
 
 @dataclass(eq=False)
@@ -109,16 +107,9 @@ class Loader:
 
     async def unpack(self, file: Path, folder: Path) -> Bundle:
         try:
-            answer = await self._sandbox.call(
-                "opserve.runtime.graphs.intake:unpack",
-                file,
-                folder / "files",
-                self._max_bytes,
-                seconds=LOAD_SECONDS,
-            )
+            return await self._sandbox.call(calls.unpack, file, folder / "files", self._max_bytes)
         except errors.CrashError as error:
             raise errors.InvalidError(f"the file cannot be read: {error}") from None
-        return restore(answer, Bundle)
 
     async def prepare(
         self, name: str, number: int, folder: Path, bundle: Bundle, settings: Settings
@@ -182,17 +173,10 @@ class Loader:
             return
         device, seconds = self.devices_of(model)[0].device, self._run_timeout_seconds
         try:
-            answer = await self._sandbox.call(
-                "opserve.runtime.graphs.trials:try_example",
-                model,
-                device,
-                inputs,
-                seconds,
-                seconds=LOAD_SECONDS,
-            )
+            trial = await self._sandbox.call(calls.try_example, model, device, inputs, seconds)
         except (errors.CrashError, errors.DeadlineError) as error:
             raise errors.InvalidError(f"the example cannot be run: {error}") from None
-        _accept(version, restore(answer, Trial))
+        _accept(version, trial)
 
     async def host(self, version: Version, eager: bool = False, make_room: bool = False) -> None:
         """Tells the workers of the version or its settings. With `eager` they open it, if there is room."""
@@ -225,18 +209,17 @@ class Loader:
     async def _inspect(self, version: Version) -> None:
         if version.bundle.model is None:
             raise errors.InvalidError("there is no .onnx or .ort file, and the config describes no ensemble")
-        arguments = "opserve.runtime.graphs.inspection:inspect", version.bundle.model, self._devices[0].device
+        file, device = version.bundle.model, self._devices[0].device
         others = tuple(each.device for each in self._devices[1:])
         began = time.monotonic()
         try:
             try:
-                answer = await self._sandbox.call(*arguments, True, others, seconds=LOAD_SECONDS)
+                facts = await self._sandbox.call(calls.inspect, file, device, try_out=True, others=others)
             except errors.CrashError:
                 # Made-up inputs may be what crashed it, and that is no fault of the model.
-                answer = await self._sandbox.call(*arguments, False, others, seconds=LOAD_SECONDS)
+                facts = await self._sandbox.call(calls.inspect, file, device, try_out=False, others=others)
         except (errors.CrashError, errors.DeadlineError) as error:
             raise errors.InvalidError(f"the model cannot be loaded: {error}") from None
-        facts = restore(answer, Facts)
         version.base = msgspec.structs.replace(
             version.base,
             inputs=facts.inputs,

@@ -22,11 +22,11 @@ from opserve.runtime.core.model import Pipeline
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.variants import Adaptation, QuantizeReport
 from opserve.runtime.files import archives, scratch
-from opserve.runtime.ipc.frames import restore
+from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
 from opserve.runtime.lifecycle import labels
 from opserve.runtime.lifecycle.library import Library
-from opserve.runtime.lifecycle.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
+from opserve.runtime.lifecycle.loading import Loader, Version, as_the_model_takes
 from opserve.runtime.lifecycle.registry import Registry
 from opserve.runtime.lifecycle.syncing import StoreSync
 from opserve.runtime.serving.binding import Binder
@@ -34,8 +34,6 @@ from opserve.runtime.serving.pipelines import MAX_DEPTH, MAX_STEPS
 from opserve.runtime.serving.pool import Pool
 from opserve.runtime.triton import config as triton
 from opserve.runtime.triton import uploaded
-
-_QUANTIZE_SECONDS = 3600.0
 
 
 class Publisher:
@@ -117,7 +115,8 @@ class Publisher:
 
     async def replace_weights(self, parent: Version, name: str, weights: Path) -> Version:
         async with self._scratch.temporary() as folder:
-            await self._derive(self._sandbox, "weights:replace_weights", parent, name, folder, weights)
+            source, target = await self._variant_paths(parent, name, folder)
+            await self._sandbox.call(calls.replace_weights, source, weights, target)
             return await self._publish_variant(parent, name, folder, keeps_signature=True)
 
     async def adapt(self, parent: Version, name: str, steps: Adaptation) -> Version:
@@ -125,7 +124,8 @@ class Publisher:
         for tensor, each in steps.inputs.items():
             each.model_layout = each.model_layout or binder.input_spec(tensor).layout
         async with self._scratch.temporary() as folder:
-            await self._derive(self._sandbox, "adapt:adapt", parent, name, folder, steps)
+            source, target = await self._variant_paths(parent, name, folder)
+            await self._sandbox.call(calls.adapt, source, steps, target)
             await asyncio.to_thread(labels.write_labels, parent.base.outputs, folder / "variant")
             return await self._publish_variant(parent, name, folder, keeps_signature=False)
 
@@ -136,10 +136,8 @@ class Publisher:
         inputs = [as_the_model_takes(model, sample) for sample in samples]
         device = self._loader.devices_of(model)[0].device
         async with self._scratch.temporary() as folder:
-            answer = await self._derive(
-                self._slow_sandbox, "quantize:quantize", parent, name, folder, inputs, tolerance, device
-            )
-            report = restore(answer, QuantizeReport)
+            source, target = await self._variant_paths(parent, name, folder)
+            report = await self._slow_sandbox.call(calls.quantize, source, inputs, tolerance, device, target)
             return report, await self._publish_variant(
                 parent, name, folder, keeps_signature=True
             ) if report.accepted else None
@@ -199,9 +197,8 @@ class Publisher:
             same = self._with_digest(name, (await self._loader.unpack(file, folder)).digest)
         return same or await self._upload(name, None, file, None, depth)
 
-    async def _derive(
-        self, sandbox: Sandbox, function: str, parent: Version, name: str, folder: Path, *arguments: object
-    ) -> object:
+    async def _variant_paths(self, parent: Version, name: str, folder: Path) -> tuple[Path, Path]:
+        """Checks that a variant may be made. Returns the file to read, and the file to write."""
         if parent.bundle.model is None:
             raise errors.InvalidError(
                 f"{parent.base.title} is a pipeline; change the models of its steps instead"
@@ -212,14 +209,7 @@ class Publisher:
             raise errors.ConflictError(f"{error}, with ?name=NAME") from None
         await self._scratch.restore(parent.folder)
         (folder / "variant").mkdir()
-        seconds = _QUANTIZE_SECONDS if sandbox is self._slow_sandbox else LOAD_SECONDS
-        return await sandbox.call(
-            f"opserve.runtime.graphs.{function}",
-            parent.bundle.model,
-            *arguments,
-            folder / "variant/model.onnx",
-            seconds=seconds,
-        )
+        return parent.bundle.model, folder / "variant/model.onnx"
 
     async def _publish_variant(
         self, parent: Version, name: str, folder: Path, keeps_signature: bool

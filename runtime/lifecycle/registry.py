@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
+from opserve.runtime.core.calls import CatalogCalls
 from opserve.runtime.ipc.peer import Peer
 from opserve.runtime.lifecycle.loading import Loader, Version
 from opserve.runtime.serving.catalog import unknown
 from opserve.runtime.serving.executor import Executor
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ class Registry:
         self.entries: dict[str, dict[int, Entry]] = {}
         self.by_key: dict[int, Version] = {}
         # The other HTTP processes, each with an executor of its own.
-        self.mirrors: set[Peer] = set()
+        self.mirrors: set[Peer[CatalogCalls]] = set()
         # Names that were unloaded on request, and stay so until loaded again.
         self.held_back: set[str] = set()
         self.generation = 0
@@ -145,7 +148,7 @@ class Registry:
         if version:
             self._executor.catalog.remove(version.base.key)
             self._background.start(self._retire(version))
-            await self._tell_mirrors("withdraw", version.base.key)
+            await self._tell_mirrors(CatalogCalls.withdraw, version.base.key)
             log.info("no longer serving %s", version.base.title)
 
     async def stop(self) -> None:
@@ -156,16 +159,21 @@ class Registry:
 
     async def _announce_model(self, version: Version) -> None:
         self._executor.publish(model := version.model)
-        await self._tell_mirrors("publish", model)
+        await self._tell_mirrors(CatalogCalls.publish, model)
 
     async def _retire(self, version: Version) -> None:
         key = version.base.key
-        await asyncio.gather(self._executor.retire(key), self._tell_mirrors("retire", key, seconds=None))
+        await asyncio.gather(
+            self._executor.retire(key), self._tell_mirrors(CatalogCalls.retire, key, seconds=None)
+        )
         del self.by_key[key]
         await self._loader.discard(version)
 
     async def _tell_mirrors(
-        self, method: str, argument: object, seconds: float | None = _MIRROR_SECONDS
+        self,
+        method: Callable[[CatalogCalls, T], Awaitable[None]],
+        argument: T,
+        seconds: float | None = _MIRROR_SECONDS,
     ) -> None:
         """A process that is late still finds the call waiting, ahead of the requests that come later."""
         if answers := [mirror.call(method, argument) for mirror in self.mirrors]:

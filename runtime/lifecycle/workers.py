@@ -13,11 +13,11 @@ import msgspec
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
+from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.engines import discovery
-from opserve.runtime.ipc.frames import restore
 from opserve.runtime.ipc.peer import Peer, PeerLostError
 from opserve.runtime.ipc.process import Child, address_of, private_listener
 from opserve.runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, Limits, Silence, StallError, answer_of
@@ -39,7 +39,7 @@ class Listener(Protocol):
         """Restores a model's working files, if they were deleted."""
 
 
-class WorkerProcess:
+class WorkerProcess(SupervisorCalls):
     """One worker's slot. Its listening socket lives here, so clients can connect during a restart."""
 
     def __init__(
@@ -62,7 +62,7 @@ class WorkerProcess:
         # Set while the worker reports that it has run out of something.
         self._short_since: float | None = None
         self.child: Child | None = None
-        self.peer: Peer | None = None
+        self.peer: Peer[WorkerCalls] | None = None
         self._listener = listener
         self._hostings = hostings
         self._up = asyncio.Event()
@@ -81,22 +81,21 @@ class WorkerProcess:
         has_closed_models = not self._hostings.keys() <= set(self.status.resident)
         return self.is_failing or (self._short_since is not None and has_closed_models)
 
-    def profiled(self, key: int, runs: list[RunTrace]) -> None:
+    async def profiled(self, key: int, runs: list[RunTrace]) -> None:
         self._listener.profiled(self.device.name, key, runs)
 
-    def judged(self, key: int, plan: RowPlan) -> None:
+    async def judged(self, key: int, plan: RowPlan) -> None:
         self._listener.judged(key, plan)
 
     async def put_back(self, key: int) -> None:
         await self._listener.put_back(key)
 
     async def borrow(self, keys: list[int]) -> None:
-        """Called by a spare with the models that it holds or is opening. Returns once they have room."""
         if self._lender and (peer := self._lender.note_loan(keys)):
             with contextlib.suppress(PeerLostError):  # Its replacement starts with the loan.
-                await peer.call("lend", keys)
+                await peer.call(WorkerCalls.lend, keys)
 
-    def note_loan(self, keys: list[int]) -> Peer | None:
+    def note_loan(self, keys: list[int]) -> Peer[WorkerCalls] | None:
         """Remembers the loan for the next start. Returns the running worker, which must be told."""
         self.settings = msgspec.structs.replace(self.settings, lent=tuple(keys))
         return self.peer
@@ -111,8 +110,8 @@ class WorkerProcess:
             hostings = [
                 msgspec.structs.replace(each, eager=key in reopen) for key, each in self._hostings.items()
             ]
-            answer = self.peer.call("start", self.settings, hostings)
-            self.status = restore(await answer_of(answer, lambda: [child.pid], START_LIMITS), Status)
+            answer = self.peer.call(WorkerCalls.start, self.settings, hostings)
+            self.status = await answer_of(answer, lambda: [child.pid], START_LIMITS)
         except Exception as error:
             ending, failure = await self.stop(), errors.as_load_failure(error)
             if isinstance(failure, errors.ShortageError | StallError):
@@ -130,17 +129,17 @@ class WorkerProcess:
         child, self.child, self.peer = self.child, None, None
         ending = await child.end() if child else ""
         if self._lender and (peer := self._lender.note_loan([])):
-            peer.notify("lend", [])
+            peer.notify(WorkerCalls.lend, [])
         return ending
 
-    async def call(self, method: str, *arguments: object) -> object:
+    async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
         """Waits out one replacement of the worker."""
         for is_last in (False, True):
             try:
                 async with asyncio.timeout(_WAIT_FOR_START_SECONDS):
                     await self._up.wait()
                 assert self.peer is not None
-                return await self.peer.call(method, *arguments)
+                return await self.peer.call(WorkerCalls.host, hosting, make_room)
             except (PeerLostError, TimeoutError):
                 if is_last:
                     break
@@ -192,7 +191,7 @@ class WorkerProcess:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(peer.closed.wait(), TICK_SECONDS)
                 try:
-                    self.status = restore(await answer_of(peer.call("status"), lambda: pids, limits), Status)
+                    self.status = await answer_of(peer.call(WorkerCalls.status), lambda: pids, limits)
                 except errors.ShortageError:
                     self._short_since = self._short_since or time.monotonic()
                     if time.monotonic() - self._short_since > _ASLEEP_SECONDS:
@@ -248,20 +247,22 @@ class DeviceWorkers:
         key = hosting.model.key
         self.hostings[key] = hosting
         if self._spare.peer:
-            self._spare.peer.notify("host", msgspec.structs.replace(hosting, eager=False), False)
+            self._spare.peer.notify(
+                WorkerCalls.host, msgspec.structs.replace(hosting, eager=False), make_room=False
+            )
         if self.main.is_failing:
             return None  # It learns of the model when it starts; until then the other devices serve.
-        opened = await self.main.call("host", hosting, make_room)
+        opened = await self.main.host(hosting, make_room)
         if opened is None:
             return None
         self.main.status.resident = list({*self.main.status.resident, key})
-        return restore(opened, Opened)
+        return opened
 
     def drop(self, key: int) -> None:
         self.hostings.pop(key, None)
         for worker in (self.main, self._spare):
             if worker.peer:
-                worker.peer.notify("drop", key)
+                worker.peer.notify(WorkerCalls.drop, key)
 
 
 def _turn_away(listener: socket.socket) -> None:

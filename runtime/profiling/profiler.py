@@ -10,10 +10,9 @@ import msgspec
 from opserve.runtime.core import errors
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.core.traces import RunTrace
-from opserve.runtime.ipc.frames import restore
+from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
-from opserve.runtime.lifecycle.loading import LOAD_SECONDS, Loader, Version, as_the_model_takes
+from opserve.runtime.lifecycle.loading import Loader, Version, as_the_model_takes
 from opserve.runtime.lifecycle.registry import Registry
 from opserve.runtime.profiling import report
 from opserve.runtime.profiling.pipelines import chained_runs, joined_plan
@@ -32,11 +31,9 @@ class Profiler:
         pool: Pool,
         sandbox: Sandbox,
         blocking_sandbox: Sandbox,
-        run_timeout_seconds: float,
     ) -> None:
         self._registry, self._loader, self._pool = registry, loader, pool
         self._sandbox, self._blocking_sandbox = sandbox, blocking_sandbox
-        self._run_timeout_seconds = run_timeout_seconds
         # Each version's latest measurement, which is never mixed with its live samples.
         self._measured: WeakKeyDictionary[Version, Profile] = WeakKeyDictionary()
 
@@ -92,13 +89,10 @@ class Profiler:
             )
         device = self._device(version, device_name)
         blocks = device.kind in ("cuda", "tensorrt")
-        answer = await (self._blocking_sandbox if blocks else self._sandbox).call(
-            "opserve.runtime.graphs.measuring:measure",
-            version.model, device, inputs, runs, _MEASURE_SECONDS,
-            seconds=3 * _MEASURE_SECONDS + 2 * self._run_timeout_seconds,
-        )  # fmt: skip
+        sandbox = self._blocking_sandbox if blocks else self._sandbox
+        measured = await sandbox.call(calls.measure, version.model, device, list(inputs), runs, _MEASURE_SECONDS)
         timing = "device" if blocks else device.timing
-        profile = Profile(restore(answer, list[RunTrace]), device.name, timing, "measured")
+        profile = Profile(measured, device.name, timing, "measured")
         self._measured[version] = msgspec.structs.replace(profile, runs=profile.runs[-_KEPT_MEASURED_RUNS:])
         return profile
 
@@ -149,13 +143,12 @@ class Profiler:
         device = self._device(version, device_name)
         if device.name not in version.plans:
             version.plans[device.name] = await self._sandbox.call(
-                "opserve.runtime.graphs.plan:build_plan",
+                calls.build_plan,
                 Path(version.base.path),
                 device,
-                version.base.inputs,
-                version.base.outputs,
-                version.warm_up,
-                seconds=LOAD_SECONDS,
+                list(version.base.inputs),
+                list(version.base.outputs),
+                None if version.warm_up is None else list(version.warm_up),
             )
         seconds = dict(version.load_seconds)
         if opened := version.opened.get(device.name):

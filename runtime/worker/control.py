@@ -18,9 +18,11 @@ from onnxruntime.datasets import get_example
 
 from opserve.runtime.core import host
 from opserve.runtime.core.background import Background
+from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
 from opserve.runtime.engines import gauges, session
 from opserve.runtime.ipc.peer import Peer
+from opserve.runtime.worker.supervisor import Supervisor
 from opserve.runtime.worker.worker import Worker
 
 T = TypeVar("T")
@@ -45,8 +47,8 @@ def main(connection: socket.socket, listener: socket.socket) -> None:
     os._exit(1)  # Other threads may be inside the engine, and would hold up an orderly exit.
 
 
-class Control:
-    """The supervisor calls the public methods. They stay responsive while the device is busy."""
+class Control(WorkerCalls):
+    """Runs on a thread of its own, so that it answers while the device is busy."""
 
     def __init__(self, listener: socket.socket, started: queue.SimpleQueue[Worker]) -> None:
         self._listener = listener
@@ -56,12 +58,11 @@ class Control:
         self._shrunk_at = 0.0
 
     async def listen(self, connection: socket.socket) -> None:
-        self._supervisor = await Peer.over(connection, self)
+        self._supervisor: Peer[SupervisorCalls] = await Peer.over(connection, self)
         await self._supervisor.closed.wait()
         os._exit(0)
 
-    def start(self, settings: WorkerSettings, hostings: list[Hosting]) -> Status:
-        """Proves the device with a small model. Jobs are only accepted once every model is known."""
+    async def start(self, settings: WorkerSettings, hostings: list[Hosting]) -> Status:
         self._device = device = settings.device
         if device.cores:
             for thread in os.listdir("/proc/self/task"):
@@ -73,20 +74,12 @@ class Control:
         session.share_arena(settings.memory_limit_bytes)
         self._probe = session.Session(Path(get_example("sigmoid.onnx")), device.with_one_thread())
         self._run_probe(None)
-        loop = asyncio.get_running_loop()
-
-        def notify(*call: Any) -> None:
-            loop.call_soon_threadsafe(self._supervisor.notify, *call)
-
-        def ask(*call: Any) -> Future[object]:
-            return asyncio.run_coroutine_threadsafe(self._supervisor.ask(*call), loop)
-
-        self._worker = Worker(settings, self._listener, notify, ask)
+        self._worker = Worker(settings, self._listener, Supervisor(self._supervisor))
         for hosting in hostings:
             self._worker.host(hosting, make_room=False)
         self._started.put(self._worker)
         self._background.every(_WATCH_SECONDS, self._watch)
-        return self.status()
+        return await self.status()
 
     async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
         loading = await self._on_loop(lambda: self._worker.host(hosting, make_room))
@@ -96,11 +89,9 @@ class Control:
         await self._on_loop(lambda: self._worker.drop(key))
 
     async def lend(self, keys: list[int]) -> None:
-        """Returns once the budget has room for the spare worker to hold these models."""
         await asyncio.wrap_future(await self._on_loop(lambda: self._worker.residency.lend(keys)))
 
-    def status(self) -> Status:
-        """Also the heartbeat, and the clock for housekeeping."""
+    async def status(self) -> Status:
         worker = self._worker
         is_loop_late = self._tidying and not worker.runner.is_running
         if not self._tidying:

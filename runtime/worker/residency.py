@@ -16,12 +16,11 @@ from opserve.runtime.engines.opening import engine_class, open_engine
 from opserve.runtime.engines.session import DeviceFullError
 from opserve.runtime.worker.hosted import Hosted
 from opserve.runtime.worker.runner import Runner
+from opserve.runtime.worker.supervisor import Supervisor
 from opserve.runtime.worker.threads import Threads
 
 log = logging.getLogger(__name__)
 
-# Calls a method of the supervisor; safe from any thread.
-Ask = Callable[..., Future[object]]
 
 # What an open session costs beyond its weights.
 _SESSION_BYTES = 256 << 10
@@ -58,12 +57,12 @@ class Residency:
         settings: WorkerSettings,
         runner: Runner,
         failed: Callable[[Hosted, errors.OpserveError], None],
-        ask: Ask,
+        supervisor: Supervisor,
     ) -> None:
         self.models: dict[int, Hosted] = {}
         self.threads = Threads()
         self.after_opening: Callable[[], None] = lambda: None
-        self._settings, self._runner, self._failed, self._ask = settings, runner, failed, ask
+        self._settings, self._runner, self._failed, self._supervisor = settings, runner, failed, supervisor
         self._engine_class = engine_class(settings.device)
         # One thread: onnxruntime can race when sessions are created side by side.
         self._loader = ThreadPoolExecutor(1, "loader")
@@ -221,7 +220,7 @@ class Residency:
         if keys != self._lent:
             self._lent, must_wait = keys, self._is_budget_short(keys)
             self._release_memory()
-            self._loader.submit(lambda: wait([self._ask("borrow", keys)], None if must_wait else 0))
+            self._loader.submit(lambda: wait([self._supervisor.borrow(keys)], None if must_wait else 0))
 
     def _adjust_threads(self, now: float) -> None:
         hosted = self.threads.next_to_reopen(now) if self._settings.device.threads > 1 else None
@@ -266,7 +265,7 @@ class Residency:
         self, hosted: Hosted, hosting: Hosting, device: Device, profile: bool, copy: Future[Opened] | None
     ) -> None:
         """Runs on the loader's thread."""
-        put_back = functools.partial(self._ask, "put_back", hosting.model.key)
+        put_back = functools.partial(self._supervisor.put_back, hosting.model.key)
         result = open_engine(self._engine_class, hosting, device, profile, lambda: wait([put_back()]))
         self._runner.post(functools.partial(self._opened, hosted, device, result, copy))
 

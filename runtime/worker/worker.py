@@ -8,7 +8,7 @@ import select
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,15 +27,13 @@ from opserve.runtime.worker import trials
 from opserve.runtime.worker.connection import Connection
 from opserve.runtime.worker.hosted import Hosted
 from opserve.runtime.worker.reformat import HostedReformat
-from opserve.runtime.worker.residency import Ask, Residency
+from opserve.runtime.worker.residency import Residency
 from opserve.runtime.worker.runner import Outcome, Runner
+from opserve.runtime.worker.supervisor import Supervisor
 from opserve.runtime.worker.threads import LONG_RUN_SECONDS
 from opserve.runtime.worker.windows import Windows
 
 log = logging.getLogger(__name__)
-
-# Calls a method of the supervisor; safe from any thread.
-Notify = Callable[..., None]
 
 
 _EVENTS = 32
@@ -45,12 +43,12 @@ _WRITABLE = select.EPOLLOUT
 class Worker:
     """Holds nothing that a crash could lose: the other side keeps each job until it is answered."""
 
-    def __init__(self, settings: WorkerSettings, listener: socket.socket, notify: Notify, ask: Ask) -> None:
+    def __init__(self, settings: WorkerSettings, listener: socket.socket, supervisor: Supervisor) -> None:
         self.runner = Runner(settings)
-        self.residency = Residency(settings, self.runner, self._fail_waiting, ask)
-        self._windows = Windows(settings, self.residency, self.runner, functools.partial(notify, "profiled"))
+        self.residency = Residency(settings, self.runner, self._fail_waiting, supervisor)
+        self._windows = Windows(settings, self.residency, self.runner, supervisor.profiled)
         self.active_at = time.monotonic()
-        self._notify = notify
+        self._supervisor = supervisor
         self._listener = listener
         self._is_accepting = True
         self._profiling = bool(settings.profile_interval_seconds)
@@ -115,7 +113,7 @@ class Worker:
         if self._reformat.traces:
             traces, self._reformat.traces = self._reformat.traces, []
             if self._profiling:
-                self._notify("profiled", REFORMAT.key, traces)
+                self._supervisor.profiled(REFORMAT.key, traces)
         self.residency.tidy(now)
         self._windows.tidy(now)
         for connection in self._connections.values():
@@ -216,7 +214,7 @@ class Worker:
         self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
         if hosted.sampler and isinstance(outcome.value, list):
             job = batch.pieces[0].job
-            trials.offer(hosted, job, self.runner, functools.partial(self._notify, "judged", job.key))
+            trials.offer(hosted, job, self.runner, functools.partial(self._supervisor.judged, job.key))
         if hosted.engine and hosted.engine.window:
             self._windows.harvest_if_complete(hosted, now)
         if outcome.seconds > LONG_RUN_SECONDS:
@@ -259,7 +257,7 @@ class Worker:
         """Only a request that fails alone is at fault."""
         key = hosted.hosting.model.key
         if isinstance(error, UnsplittableError):
-            self._notify("judged", key, RowPlan(False, str(error)))
+            self._supervisor.judged(key, RowPlan(False, str(error)))
         is_hosted = key in self.residency.models
         if isinstance(error, DeviceFullError) and is_hosted and self._free_device(batch.pieces[0].job):
             self._scheduler.retry(batch, batch.pieces[0].company)

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,7 +13,6 @@ import numpy as np
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.traces import RunTrace
-from opserve.runtime.ipc.frames import restore
 from opserve.runtime.ipc.peer import PeerLostError
 from opserve.runtime.runtime import Runtime
 from opserve.runtime.serving.pool import Pool
@@ -98,6 +97,7 @@ class Totals(Ledger):
         self.counts: defaultdict[int, Counts] = defaultdict(Counts)
         self.busy_seconds: defaultdict[str, float] = defaultdict(float)
         self.handovers: list[Handover] = []
+        self.ask_followers: Callable[[], list[asyncio.Future[Handover]]] = list
 
     def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None:
         counts = self.counts[key]
@@ -125,14 +125,12 @@ class Totals(Ledger):
     async def collect(self, runtime: Runtime) -> None:
         """Takes in every process's counts, and drops those of models that are gone."""
 
-        async def ask(answer: asyncio.Future[Any]) -> None:
+        async def ask(answer: asyncio.Future[Handover]) -> None:
             with contextlib.suppress(PeerLostError):
-                handovers.append(self._accept(restore(await answer, Handover)))
+                handovers.append(self._accept(await answer))
 
         handovers = [self._accept(Handover.of(self, runtime.pool))]
-        if asked := [
-            asyncio.create_task(ask(mirror.call("hand_over"))) for mirror in runtime.registry.mirrors
-        ]:
+        if asked := [asyncio.create_task(ask(answer)) for answer in self.ask_followers()]:
             # A late answer still counts, at the next scrape.
             await asyncio.wait(asked, timeout=_MIRROR_SECONDS)
         self.handovers = handovers

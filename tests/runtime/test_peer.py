@@ -21,7 +21,7 @@ class Handler:
         self.events.append("ended")
         return 7
 
-    def ping(self) -> None: ...
+    async def ping(self) -> None: ...
 
 
 async def pair():
@@ -34,7 +34,7 @@ async def pair():
 @in_loop
 async def test_asked_work_is_cancelled_when_the_asker_goes(leaves):
     peer, handler = await pair()
-    asking = asyncio.create_task(peer.ask("work"))
+    asking = asyncio.create_task(peer.ask(Handler.work))
     await until(lambda: handler.events)
     asking.cancel() if leaves == "the caller" else peer.close()
     await asyncio.gather(asking, return_exceptions=True)
@@ -44,8 +44,8 @@ async def test_asked_work_is_cancelled_when_the_asker_goes(leaves):
 @in_loop
 async def test_a_plain_call_is_finished_without_its_caller():
     peer, handler = await pair()
-    peer.call("work").cancel()
-    await peer.ask("ping")
+    peer.call(Handler.work).cancel()
+    await peer.ask(Handler.ping)
     handler.release.set()
     await until(lambda: handler.events == ["began", "ended"])
-    assert await peer.ask("work") == 7
+    assert await peer.ask(Handler.work) == 7

@@ -105,7 +105,7 @@ class LocalWorker:
 
         self.listener = private_listener()
         settings = WorkerSettings(device, 60, 1 << 30, budget_mb * MB, profile_seconds, is_spare)
-        self.worker = Worker(settings, self.listener, lambda *_: None, supervisor)
+        self.worker = Worker(settings, self.listener, supervisor)
         self.residency = self.worker.residency
         self.residency._engine_class = FakeEngine
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -136,9 +136,15 @@ class LocalWorker:
 class Rig:
     def __init__(self, max_rows=1000, max_bytes=1 << 30, budget_mb=10**5, profile_seconds=0, **device):
         self.card, self.put_back = Card(), []
+        supervisor = SimpleNamespace(
+            profiled=lambda *_: None,
+            judged=lambda *_: None,
+            borrow=lambda keys: self.main.post(self.main.residency.lend, keys).result(),
+            put_back=lambda key: self.main.post(self.put_back.append, key),
+        )
         arguments = self.card, Device(**device), budget_mb
-        self.main = LocalWorker(*arguments, profile_seconds, False, self._supervisor)
-        self.spare = LocalWorker(*arguments, 0, True, self._supervisor)
+        self.main = LocalWorker(*arguments, profile_seconds, False, supervisor)
+        self.spare = LocalWorker(*arguments, 0, True, supervisor)
         endpoint = Endpoint("cpu", address_of(self.main.listener), address_of(self.spare.listener))
         self.pool = Pool(PoolSettings((endpoint,), max_rows, max_bytes, 60), lambda *_: None)
         self.executor = Executor(self.pool, lambda *_: None)
@@ -152,11 +158,6 @@ class Rig:
         self.pool.close()
         self.main.stop()
         self.spare.stop()
-
-    def _supervisor(self, method, argument):
-        if method == "borrow":
-            return self.main.post(self.main.residency.lend, argument).result()
-        return self.main.post(self.put_back.append, argument)
 
     async def add(self, *models, eager=True):
         for each in models:

@@ -1,0 +1,56 @@
+"""What one process may call in another. A caller names a method here, and the other side implements it."""
+
+from typing import Protocol
+
+from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.traces import RunTrace
+
+
+class WorkerCalls(Protocol):
+    """The supervisor calls these in a worker. They are answered while the device is busy, too."""
+
+    async def start(self, settings: WorkerSettings, hostings: list[Hosting]) -> Status:
+        """Tests the device with a small model. The worker takes jobs only once it knows every model."""
+
+    async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
+        """Adds a model or updates its settings. With `hosting.eager`, returns once the model is open."""
+
+    async def drop(self, key: int) -> None:
+        """Closes a model and fails the jobs that wait for it."""
+
+    async def lend(self, keys: list[int]) -> None:
+        """Returns once the memory budget has room for the spare worker to hold these models."""
+
+    async def status(self) -> Status:
+        """The heartbeat. Each call also starts the worker's housekeeping."""
+
+
+class SupervisorCalls(Protocol):
+    """A worker calls these in the supervisor."""
+
+    async def profiled(self, key: int, runs: list[RunTrace]) -> None:
+        """Hands over the runs of a finished profile window."""
+
+    async def judged(self, key: int, plan: RowPlan) -> None:
+        """Reports what a trial, or a failed run, has shown about a model's rows."""
+
+    async def put_back(self, key: int) -> None:
+        """Restores a model's working files, if they were deleted."""
+
+    async def borrow(self, keys: list[int]) -> None:
+        """A spare worker names the models that it holds or is opening. Returns once they have room."""
+
+
+class CatalogCalls(Protocol):
+    """The registry calls these in each further HTTP process, to keep that process's catalog current."""
+
+    async def publish(self, model: Model) -> None:
+        """Adds a version, or replaces it."""
+
+    async def withdraw(self, key: int) -> None:
+        """Keeps new requests from reaching a version."""
+
+    async def retire(self, key: int) -> None:
+        """Returns once no request of the process uses the version any more."""

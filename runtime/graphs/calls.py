@@ -1,0 +1,87 @@
+"""What the supervisor may run in a sandbox, as `sandbox.call(calls.unpack, ...)`.
+
+This is the only module of its folder that the supervisor imports. Each function imports the real one when
+it is called, which keeps onnx and the engine out of the supervisor.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from opserve.runtime.core.bundle import Bundle
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.facts import Facts, Trial
+from opserve.runtime.core.model import Model
+from opserve.runtime.core.tensors import Tensor, TensorSpec
+from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.core.variants import Adaptation, QuantizeReport
+
+# A sandbox's template imports this module once, and with it the libraries that are slow to import.
+PRELOADED = "opserve.runtime.graphs.inspection"
+
+
+def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
+    from opserve.runtime.graphs.intake import unpack
+
+    return unpack(upload, folder, max_bytes)
+
+
+def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[Bundle, list[Path]]:
+    from opserve.runtime.graphs.intake import collect
+
+    return collect(model, extras, folder)
+
+
+def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...]) -> Facts:
+    from opserve.runtime.graphs.inspection import inspect
+
+    return inspect(model, device, try_out, others)
+
+
+def try_example(model: Model, device: Device, example: list[Tensor], seconds: float) -> Trial:
+    from opserve.runtime.graphs.trials import try_example
+
+    return try_example(model, device, example, seconds)
+
+
+def measure(model: Model, device: Device, inputs: list[Tensor], runs: int, seconds: float) -> list[RunTrace]:
+    from opserve.runtime.graphs.measuring import measure
+
+    return measure(model, device, inputs, runs, seconds)
+
+
+def build_plan(
+    model: Path,
+    device: Device,
+    taken: list[TensorSpec],
+    given: list[TensorSpec],
+    example: list[Tensor] | None,
+) -> dict[str, Any]:
+    from opserve.runtime.graphs.plan import build_plan
+
+    return build_plan(model, device, taken, given, example)
+
+
+def replace_weights(model: Path, weights: Path, target: Path) -> None:
+    from opserve.runtime.graphs.weights import replace_weights
+
+    replace_weights(model, weights, target)
+
+
+def adapt(model: Path, steps: Adaptation, target: Path) -> None:
+    from opserve.runtime.graphs.adapt import adapt
+
+    adapt(model, steps, target)
+
+
+def quantize(
+    model: Path, samples: list[list[Tensor]], tolerance: float, device: Device, target: Path
+) -> QuantizeReport:
+    from opserve.runtime.graphs.quantize import quantize
+
+    return quantize(model, samples, tolerance, device, target)
+
+
+def write_demo(path: Path) -> None:
+    from opserve.runtime.graphs.demo import write_demo
+
+    write_demo(path)
