@@ -16,23 +16,23 @@ from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.core.variants import Adaptation, QuantizeReport
 
 # A sandbox's template imports this module once, and with it the libraries that are slow to import.
-PRELOADED = "opserve.runtime.graphs.inspection"
+PRELOADED = "opserve.runtime.graphs.reading.inspection"
 
 
 def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
-    from opserve.runtime.graphs.intake import unpack
+    from opserve.runtime.graphs.reading.intake import unpack
 
     return unpack(upload, folder, max_bytes)
 
 
 def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[Bundle, list[Path]]:
-    from opserve.runtime.graphs.intake import collect
+    from opserve.runtime.graphs.reading.intake import collect
 
     return collect(model, extras, folder)
 
 
 def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...]) -> Facts:
-    from opserve.runtime.graphs.inspection import inspect
+    from opserve.runtime.graphs.reading.inspection import inspect
 
     return inspect(model, device, try_out, others)
 
@@ -44,7 +44,7 @@ def try_example(model: Model, device: Device, example: list[Tensor], seconds: fl
 
 
 def measure(model: Model, device: Device, inputs: list[Tensor], runs: int, seconds: float) -> list[RunTrace]:
-    from opserve.runtime.graphs.measuring import measure
+    from opserve.runtime.graphs.plans.measuring import measure
 
     return measure(model, device, inputs, runs, seconds)
 
@@ -56,19 +56,19 @@ def build_plan(
     given: list[TensorSpec],
     example: list[Tensor] | None,
 ) -> dict[str, Any]:
-    from opserve.runtime.graphs.plan import build_plan
+    from opserve.runtime.graphs.plans.plan import build_plan
 
     return build_plan(model, device, taken, given, example)
 
 
 def replace_weights(model: Path, weights: Path, target: Path) -> None:
-    from opserve.runtime.graphs.weights import replace_weights
+    from opserve.runtime.graphs.variants.weights import replace_weights
 
     replace_weights(model, weights, target)
 
 
 def adapt(model: Path, steps: Adaptation, target: Path) -> None:
-    from opserve.runtime.graphs.adapt import adapt
+    from opserve.runtime.graphs.variants.adapt import adapt
 
     adapt(model, steps, target)
 
@@ -76,7 +76,7 @@ def adapt(model: Path, steps: Adaptation, target: Path) -> None:
 def quantize(
     model: Path, samples: list[list[Tensor]], tolerance: float, device: Device, target: Path
 ) -> QuantizeReport:
-    from opserve.runtime.graphs.quantize import quantize
+    from opserve.runtime.graphs.variants.quantize import quantize
 
     return quantize(model, samples, tolerance, device, target)
 

@@ -8,7 +8,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.graphs.quantize import quantize
+from opserve.runtime.graphs.variants.quantize import quantize
 from tests import models
 from tests.harness import error
 

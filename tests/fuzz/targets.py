@@ -17,7 +17,7 @@ import atheris
 
 with atheris.instrument_imports(include=["opserve", "tarfile", "zipfile"]):
     from opserve.runtime.core.errors import OpserveError
-    from opserve.runtime.graphs import intake
+    from opserve.runtime.graphs.reading import intake
     from opserve.runtime.layouts.conversion import parse_conversion
     from opserve.runtime.runtime import RuntimeSettings
     from opserve.runtime.triton import schema

@@ -16,8 +16,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from opserve.runtime.core.copies import INDEX_CHECKS, INDEX_FLAGS, IndexChecks
-from opserve.runtime.graphs.builder import Builder
-from opserve.runtime.graphs.fitting.constants import (
+from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.constants import (
     Constants,
     input_at,
     op_of,
@@ -25,7 +25,9 @@ from opserve.runtime.graphs.fitting.constants import (
     values_of,
     with_constants,
 )
-from opserve.runtime.graphs.fitting.functions import inline_if_they_use
+from opserve.runtime.graphs.basics.functions import inline_if_they_use
+from opserve.runtime.graphs.basics.shapes import Known, infer
+from opserve.runtime.graphs.basics.walk import subgraphs
 from opserve.runtime.graphs.fitting.lookups import (
     LOOKUPS,
     Lookup,
@@ -36,8 +38,6 @@ from opserve.runtime.graphs.fitting.lookups import (
     origins,
     stored_size,
 )
-from opserve.runtime.graphs.shapes import Known, infer
-from opserve.runtime.graphs.walk import subgraphs
 
 _RANGE_OPSET, _INTEGER_COMPARISON_OPSET = 11, 9
 _NUMBERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8)

@@ -4,9 +4,9 @@ import re
 
 from onnx import ModelProto, helper
 
-from opserve.runtime.graphs.fitting.constants import op_of
-from opserve.runtime.graphs.fitting.functions import inline_if_they_use
-from opserve.runtime.graphs.walk import all_nodes
+from opserve.runtime.graphs.basics.constants import op_of
+from opserve.runtime.graphs.basics.functions import inline_if_they_use
+from opserve.runtime.graphs.basics.walk import all_nodes
 
 # The C library always has this locale, and it changes the case of letters as nearly all others do.
 _PORTABLE = "C.UTF-8"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from opserve.runtime.graphs.fitting.constants import Constants, constants_in, input_at, op_of, setting
+from opserve.runtime.graphs.basics.constants import Constants, constants_in, input_at, op_of, setting
 
 RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 # Every value that these give is one of the values of their first input.

@@ -18,11 +18,11 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from opserve.runtime.core.device import Device
 from opserve.runtime.engines.session import Session
-from opserve.runtime.graphs.builder import Builder
-from opserve.runtime.graphs.fitting.constants import Constants, input_at, op_of, values_of, with_constants
-from opserve.runtime.graphs.fitting.functions import inline_if_they_use
-from opserve.runtime.graphs.shapes import Known, infer
-from opserve.runtime.graphs.walk import all_nodes
+from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.constants import Constants, input_at, op_of, values_of, with_constants
+from opserve.runtime.graphs.basics.functions import inline_if_they_use
+from opserve.runtime.graphs.basics.shapes import Known, infer
+from opserve.runtime.graphs.basics.walk import all_nodes
 
 
 class _Operand(NamedTuple):

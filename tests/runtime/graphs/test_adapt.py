@@ -5,7 +5,7 @@ import pytest
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.variants import parse_adaptation
-from opserve.runtime.graphs.adapt import adapt
+from opserve.runtime.graphs.variants.adapt import adapt
 
 IMAGE = "g (float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Neg(x) }"
 MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

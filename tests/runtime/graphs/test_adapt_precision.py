@@ -8,7 +8,7 @@ import pytest
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.variants import parse_adaptation
-from opserve.runtime.graphs.adapt import adapt, top_k_outputs
+from opserve.runtime.graphs.variants.adapt import adapt, top_k_outputs
 from tests.models import parse, reference
 
 ELEMENTS = {"f2": "float16", "f4": "float", "f8": "double"}

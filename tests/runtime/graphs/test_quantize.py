@@ -10,13 +10,13 @@ from onnx import numpy_helper
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.graphs import files
-from opserve.runtime.graphs import quantize as module
-from opserve.runtime.graphs.int8 import rewrite
-from opserve.runtime.graphs.int8.measures import output_errors
-from opserve.runtime.graphs.plan import build_plan
+from opserve.runtime.graphs.basics import files
+from opserve.runtime.graphs.plans.plan import build_plan
 from opserve.runtime.graphs.proof import prove
-from opserve.runtime.graphs.quantize import quantize
+from opserve.runtime.graphs.variants import quantize as module
+from opserve.runtime.graphs.variants.int8 import rewrite
+from opserve.runtime.graphs.variants.int8.measures import output_errors
+from opserve.runtime.graphs.variants.quantize import quantize
 
 CONVOLUTIONS = """g (T[N,8,6,6] x) => (T[N,8] y) {
     c1 = Conv<pads = [1, 1, 1, 1]>(x, kernel, bias)  r1 = Relu(c1)

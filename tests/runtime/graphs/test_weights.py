@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from safetensors.numpy import save_file
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.graphs.weights import replace_weights
+from opserve.runtime.graphs.variants.weights import replace_weights
 
 MODEL = """<ir_version: 10, opset_import: ["": 17]>
 g (float[N,2] x, bool flag) => (float[N,2] y) <float[2] bias = {1, 1}> {

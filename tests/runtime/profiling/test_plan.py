@@ -14,9 +14,9 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.traces import parse_trace
 from opserve.runtime.engines.session import Session
-from opserve.runtime.graphs import plan as plan_module
-from opserve.runtime.graphs.inspection import inspect
-from opserve.runtime.graphs.plan import build_plan
+from opserve.runtime.graphs.plans import plan as plan_module
+from opserve.runtime.graphs.plans.plan import build_plan
+from opserve.runtime.graphs.reading.inspection import inspect
 from opserve.runtime.profiling.drawing import graph_dot, graph_json, graph_svg
 from opserve.runtime.profiling.report import summarize
 

@@ -15,9 +15,9 @@ from onnx import TensorProto
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import DATATYPES, DTYPES, Array, Shape
-from opserve.runtime.graphs.files import ModelWriter, read_model
-from opserve.runtime.graphs.shapes import datatype_name
-from opserve.runtime.graphs.walk import all_weights
+from opserve.runtime.graphs.basics.files import ModelWriter, read_model
+from opserve.runtime.graphs.basics.shapes import datatype_name
+from opserve.runtime.graphs.basics.walk import all_weights
 
 _NPY_HEADER_BYTES = 1 << 14
 _SAFETENSORS_PREFIXES = {"F": "FP", "I": "INT", "U": "UINT"}

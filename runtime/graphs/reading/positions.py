@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
-from opserve.runtime.graphs.files import is_external
-from opserve.runtime.graphs.fitting.constants import Constants, input_at, op_of, setting, with_constants
+from opserve.runtime.graphs.basics.constants import Constants, input_at, op_of, setting, with_constants
+from opserve.runtime.graphs.basics.files import is_external
 from opserve.runtime.graphs.fitting.lookups import RESHAPES
 
 _KEEP_POSITIONS = (*RESHAPES, "Cast", "Expand", "Tile")

@@ -6,8 +6,8 @@ from pathlib import Path
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from opserve.runtime.core.tensors import Array
-from opserve.runtime.graphs.files import external_bytes, is_external
-from opserve.runtime.graphs.walk import constant_of, subgraphs
+from opserve.runtime.graphs.basics.files import external_bytes, is_external
+from opserve.runtime.graphs.basics.walk import constant_of, subgraphs
 
 Constants = Mapping[str, TensorProto]
 

@@ -9,11 +9,11 @@ from onnx import GraphProto, TensorProto, TensorShapeProto, ValueInfoProto
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import DTYPES, Array
 from opserve.runtime.core.variants import Adaptation, InputSteps
-from opserve.runtime.graphs.builder import Builder
-from opserve.runtime.graphs.files import ModelWriter, read_model
-from opserve.runtime.graphs.normalizing import Normalization, cast
-from opserve.runtime.graphs.shapes import datatype_name, declared, onnx_type
-from opserve.runtime.graphs.walk import rename, tensor_names, unzip_map
+from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.files import ModelWriter, read_model
+from opserve.runtime.graphs.basics.shapes import datatype_name, declared, onnx_type
+from opserve.runtime.graphs.basics.walk import rename, tensor_names, unzip_map
+from opserve.runtime.graphs.variants.normalizing import Normalization, cast
 from opserve.runtime.layouts.axes import Axis, Layout, block_size, outer_axes, parse_pair
 from opserve.runtime.layouts.steps import Count, derive, shape_in, stored_sizes
 

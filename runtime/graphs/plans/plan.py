@@ -15,10 +15,10 @@ from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Array, Tensor, TensorSpec
 from opserve.runtime.core.traces import NodeTime, parse_trace
 from opserve.runtime.engines.session import Session
-from opserve.runtime.graphs.files import is_ort_format, read_model
-from opserve.runtime.graphs.shapes import Known, infer
-from opserve.runtime.graphs.tasks import Task, TaskList, recorded_indices
-from opserve.runtime.graphs.walk import element_bytes, weight_bytes
+from opserve.runtime.graphs.basics.files import is_ort_format, read_model
+from opserve.runtime.graphs.basics.shapes import Known, infer
+from opserve.runtime.graphs.basics.walk import element_bytes, weight_bytes
+from opserve.runtime.graphs.plans.tasks import Task, TaskList, recorded_indices
 from opserve.runtime.profiling.report import describe_end
 
 Feeds = dict[str, Array]

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from opserve.runtime.core.tensors import Array
-from opserve.runtime.graphs.walk import all_nodes, tensor_names
+from opserve.runtime.graphs.basics.walk import all_nodes, tensor_names
 from opserve.runtime.layouts.steps import Dims, Pad, Slice, Step, Transpose
 
 _DEFAULT_OPSET = 13

@@ -10,9 +10,9 @@ from onnx import GraphProto, NodeProto
 from onnxruntime.tools.ort_format_model.ort_flatbuffers_py.fbs.InferenceSession import InferenceSession
 
 from opserve.runtime.core.tensors import Shape, is_fixed
-from opserve.runtime.graphs.origins import Original, trace_name
-from opserve.runtime.graphs.shapes import Known
-from opserve.runtime.graphs.walk import subgraphs
+from opserve.runtime.graphs.basics.shapes import Known
+from opserve.runtime.graphs.basics.walk import subgraphs
+from opserve.runtime.graphs.plans.origins import Original, trace_name
 
 
 class Task(msgspec.Struct):

@@ -6,7 +6,7 @@ for the nodes that lie between the tensors it reads and those it writes.
 
 from onnx import GraphProto, NodeProto
 
-from opserve.runtime.graphs.walk import reads
+from opserve.runtime.graphs.basics.walk import reads
 
 # Put in by the engine, often under the name of the tensor that they convert.
 _INSERTED = frozenset(

@@ -8,10 +8,15 @@ import onnx
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quant_pre_process
 
-from opserve.runtime.graphs.builder import Builder, opset_of
-from opserve.runtime.graphs.files import load_external_data, needs_external_data, read_model, write_loaded
-from opserve.runtime.graphs.int8.choice import scopes
-from opserve.runtime.graphs.walk import all_graphs, all_nodes, all_tensors, model_graphs, rename
+from opserve.runtime.graphs.basics.builder import Builder, opset_of
+from opserve.runtime.graphs.basics.files import (
+    load_external_data,
+    needs_external_data,
+    read_model,
+    write_loaded,
+)
+from opserve.runtime.graphs.basics.walk import all_graphs, all_nodes, all_tensors, model_graphs, rename
+from opserve.runtime.graphs.variants.int8.choice import scopes
 
 # The first opset with a scale for each channel, and the IR version that goes with it.
 PER_CHANNEL_OPSET, _IR_VERSION = 13, 7

@@ -8,7 +8,7 @@ import onnx
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from opserve.runtime.core.tensors import DATATYPES, DTYPES, Shape
-from opserve.runtime.graphs.walk import all_graphs, all_tensors, all_weights
+from opserve.runtime.graphs.basics.walk import all_graphs, all_tensors, all_weights
 
 # Inference reads the values of small tensors only: shapes, axes and bounds.
 _READ_ELEMENTS = 1024

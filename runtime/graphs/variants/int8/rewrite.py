@@ -12,13 +12,13 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from opserve.runtime.core.device import Device
-from opserve.runtime.graphs.builder import Builder
-from opserve.runtime.graphs.files import load_external_data, read_model, write_loaded
+from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.files import load_external_data, read_model, write_loaded
+from opserve.runtime.graphs.basics.walk import all_graphs, reads, rename, tensor_names
 from opserve.runtime.graphs.fitting.overflow import products_saturate
-from opserve.runtime.graphs.int8.calibration import Range, Ranges
-from opserve.runtime.graphs.int8.choice import Scope, activations, choose, exposed_names, scopes
-from opserve.runtime.graphs.int8.prepare import PER_CHANNEL_OPSET
-from opserve.runtime.graphs.walk import all_graphs, reads, rename, tensor_names
+from opserve.runtime.graphs.variants.int8.calibration import Range, Ranges
+from opserve.runtime.graphs.variants.int8.choice import Scope, activations, choose, exposed_names, scopes
+from opserve.runtime.graphs.variants.int8.prepare import PER_CHANNEL_OPSET
 
 
 def write_quantized(

@@ -12,8 +12,8 @@ import numpy as np
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import DTYPES, FLOATS, Array
 from opserve.runtime.core.variants import InputSteps
-from opserve.runtime.graphs.builder import Builder
-from opserve.runtime.graphs.shapes import onnx_type
+from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.shapes import onnx_type
 
 _EXACT_IN_FP32 = ("BOOL", "UINT8", "INT8", "UINT16", "INT16", "FP16", "BF16", "FP32")
 _BEYOND_FP64 = ("INT64", "UINT64")

@@ -7,8 +7,8 @@ from onnx import ModelProto, TensorProto, helper
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Shape, TensorSpec
-from opserve.runtime.graphs import walk
-from opserve.runtime.graphs.builder import opset_of
+from opserve.runtime.graphs.basics import walk
+from opserve.runtime.graphs.basics.builder import opset_of
 
 _DATATYPES = {
     "float": "FP32",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from opserve.runtime.graphs.walk import reads, subgraphs
+from opserve.runtime.graphs.basics.walk import reads, subgraphs
 
 # These multiply by weights, and are where the time is won.
 PRODUCTS = ("Conv", "Gemm", "MatMul")

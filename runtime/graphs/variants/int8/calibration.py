@@ -14,10 +14,10 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.tensors import Array
 from opserve.runtime.engines.session import Session
-from opserve.runtime.graphs.builder import Builder
-from opserve.runtime.graphs.files import read_model
-from opserve.runtime.graphs.int8.choice import activations, choose, is_control_flow, scopes
-from opserve.runtime.graphs.walk import subgraphs
+from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.files import read_model
+from opserve.runtime.graphs.basics.walk import subgraphs
+from opserve.runtime.graphs.variants.int8.choice import activations, choose, is_control_flow, scopes
 
 _STATISTICS = 3
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from onnx import GraphProto, ModelProto, inliner
 
-from opserve.runtime.graphs.walk import all_graphs, all_nodes
+from opserve.runtime.graphs.basics.walk import all_graphs, all_nodes
 
 
 def inline_if_they_use(model: ModelProto, op_types: Collection[str]) -> None:

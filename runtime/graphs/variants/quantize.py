@@ -10,13 +10,13 @@ from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.variants import QuantizeReport
 from opserve.runtime.engines.session import Session, explain
-from opserve.runtime.graphs.files import ModelWriter, read_model, remove_model
+from opserve.runtime.graphs.basics.files import ModelWriter, read_model, remove_model
 from opserve.runtime.graphs.fitting.locales import use_portable_locale
-from opserve.runtime.graphs.int8.calibration import Ranges, calibrate
-from opserve.runtime.graphs.int8.choice import PRODUCTS, activations, choose, scopes
-from opserve.runtime.graphs.int8.measures import Arrays, best_seconds, output_errors
-from opserve.runtime.graphs.int8.prepare import prepare
-from opserve.runtime.graphs.int8.rewrite import write_quantized
+from opserve.runtime.graphs.variants.int8.calibration import Ranges, calibrate
+from opserve.runtime.graphs.variants.int8.choice import PRODUCTS, activations, choose, scopes
+from opserve.runtime.graphs.variants.int8.measures import Arrays, best_seconds, output_errors
+from opserve.runtime.graphs.variants.int8.prepare import prepare
+from opserve.runtime.graphs.variants.int8.rewrite import write_quantized
 
 # A smaller gain cannot be told from noise.
 MIN_SPEEDUP = 1.05

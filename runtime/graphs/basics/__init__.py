@@ -1,0 +1,1 @@
+"""What every job on an ONNX model needs: reading and writing its file, walking it, and adding nodes."""

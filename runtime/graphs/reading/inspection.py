@@ -1,0 +1,95 @@
+"""Opens a model for the first time, and tries it out. Runs in a sandbox."""
+
+import json
+import time
+from pathlib import Path
+
+import msgspec
+from onnx import ModelProto
+
+from opserve.runtime.core import host
+from opserve.runtime.core.bundle import inside
+from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.facts import Facts, Trial
+from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tensors import TensorSpec
+from opserve.runtime.engines.session import Session
+from opserve.runtime.graphs.basics.files import is_ort_format, read_model
+from opserve.runtime.graphs.fitting.copies import decompile_if_needed, write_fitted
+from opserve.runtime.graphs.fitting.lookups import index_bounds
+from opserve.runtime.graphs.proof import prove
+from opserve.runtime.graphs.reading import edges, intake
+from opserve.runtime.graphs.reading.positions import max_length
+from opserve.runtime.graphs.trials import try_guesses
+from opserve.runtime.graphs.variants.adapt import top_k_outputs
+
+
+def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...] = ()) -> Facts:
+    host.keep_freed_memory()
+    began = time.monotonic()
+    compiled = is_ort_format(model)
+    proto = ModelProto() if compiled else intake.parse(model)
+    size_bytes = model.stat().st_size + _check_external_data(proto, model.parent)
+    read = time.monotonic()
+    unproven = "an .ort file's graph cannot be inspected, so its rows are not known to be independent"
+    plan = RowPlan(False, unproven) if compiled else prove(proto, model)
+    proved = time.monotonic()
+
+    scalars = edges.scalars(proto)
+    classes, widened = edges.unzip_maps(proto), edges.widen_bfloat16(proto)
+    top_k = top_k_outputs(proto.graph)
+    devices, source = (device, *others), model
+    if compiled and (decompiled := decompile_if_needed(model, devices)):
+        proto, source = read_model(decompiled), decompiled
+    bounds, length = index_bounds(proto.graph), max_length(proto)
+    if (fitted := write_fitted(proto, source, devices, bool(classes or widened))) != source:
+        model = fitted
+    del proto
+    session = Session(model, device, bfloat16_outputs=widened)
+    inputs, outputs = _signature(session, scalars, classes, widened)
+    outputs = tuple(msgspec.structs.replace(spec, indices=top_k.get(spec.name)) for spec in outputs)
+    if compiled and all(spec.shape and spec.shape[0] == -1 for spec in (*inputs, *outputs)):
+        plan = RowPlan(False, unproven, {spec.name: 0 for spec in inputs}, {spec.name: 0 for spec in outputs})
+    properties = dict(session.properties)
+    for index, (name, labels) in enumerate(classes.items()):
+        properties[f"classes.{name}" if index else "classes"] = json.dumps(labels, ensure_ascii=False)
+    opened = time.monotonic()
+
+    trial = try_guesses(session, inputs, plan) if try_out else Trial()
+    seconds = {"read": read - began, "proof": proved - read, "check": opened - proved}
+    seconds["trial"] = time.monotonic() - opened
+    return Facts(
+        model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds, length
+    )
+
+
+def _check_external_data(proto: ModelProto, folder: Path) -> int:
+    sizes = intake.external_sizes(proto)
+    for location, needed in sizes.items():
+        path = inside(folder, location, "the external data file")
+        if not path.is_file():
+            raise InvalidError(
+                f"the model keeps its weights in the external data file '{location}', which is missing; "
+                "upload with 'opserve push MODEL.onnx', which sends both, or put both in a folder, zip or tar"
+            )
+        if (size := path.stat().st_size) < needed:
+            raise InvalidError(f"the external data file '{location}' is cut off: {size} of {needed} bytes")
+    return sum(sizes.values())
+
+
+def _signature(
+    session: Session, scalars: set[str], classes: dict[str, list[str]], widened: list[str]
+) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    engine = session.engine
+    inputs = [edges.describe(each, "input", each.name in scalars) for each in engine.get_inputs()]
+    for each in engine.get_overridable_initializers():
+        inputs.append(edges.describe(each, "input", each.name in scalars, optional=True))
+    outputs = []
+    for each in engine.get_outputs()[: len(session.output_names)]:
+        spec = edges.describe(each, "output", each.name in scalars)
+        datatype = "BF16" if spec.name in widened else spec.datatype
+        outputs.append(
+            msgspec.structs.replace(spec, datatype=datatype, labels=tuple(classes.get(spec.name, ())))
+        )
+    return tuple(inputs), tuple(outputs)

@@ -1,0 +1,182 @@
+"""Turns an upload, or files in a served folder, into a private bundle. Runs in a sandbox."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from onnx import ModelProto
+
+from opserve.runtime.core.bundle import (
+    CONFIG,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    Bundle,
+    Manifest,
+    Settings,
+    inside,
+    places_of,
+)
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.model import Batching
+from opserve.runtime.core.tensors import from_binary
+from opserve.runtime.files import archives
+from opserve.runtime.graphs.basics.files import is_external, is_ort_format, read_model
+from opserve.runtime.graphs.basics.walk import all_tensors, tensor_bytes
+from opserve.runtime.graphs.reading import formats
+
+_SUFFIXES = (".onnx", ".ort")
+
+
+class _Format(msgspec.Struct):
+    format: int = MANIFEST_FORMAT
+
+
+def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
+    """Fills `folder` from a model file or an archive. `upload` stays, for the store."""
+    folder.mkdir()
+    if not archives.is_archive(upload):
+        single = folder / _usual_name(upload)
+        single.hardlink_to(upload)
+        return Bundle(folder, single, _digest(folder, single))
+    archives.extract(upload, folder, max_bytes)
+    while len(entries := list(folder.iterdir())) == 1 and entries[0].is_dir():
+        folder = entries[0]
+    manifest = _read_manifest(folder / MANIFEST)
+    model = None if manifest.pipeline else _find_model(folder)
+    return Bundle(folder, model, _digest(folder, model, manifest), manifest)
+
+
+def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[Bundle, list[Path]]:
+    """Copies a model with its external data, and `extras` by name. Also returns where data was sought."""
+    folder.mkdir()
+    copy, sources = None, dict(extras)
+    sought: list[Path] = []
+    if model and not os.path.lexists(model) and (others := sorted(model.parent.glob("*.[oO][nN][nN][xX]"))):
+        listed = ", ".join(repr(each.name) for each in others[:8])
+        raise InvalidError(
+            f"'{model.name}' is missing, and its folder has {listed}; "
+            "give the one to serve that name, or name it in the config's default_model_filename"
+        )
+    try:
+        if model:
+            copy = folder / "model" / _usual_name(model)
+            _copy(model, copy)
+            is_split = copy.suffix == ".onnx" and formats.may_have_external_data(copy)
+            for location in external_sizes(parse(copy)) if is_split else ():
+                places = places_of(model, location)
+                sought += places
+                if source := next((place for place in places if place.is_file()), None):
+                    sources[f"model/{location}"] = source
+        for name, source in sources.items():
+            _copy(source, inside(folder, name, "the file"))
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InvalidError(f"'{Path(error.filename).name}' cannot be read: {error.strerror}") from None
+    return Bundle(folder, copy, _digest(folder, copy)), sought
+
+
+def parse(model: Path) -> ModelProto:
+    """The model without its external data, or an error that says what the file is instead."""
+    try:
+        proto = read_model(model)
+    except InvalidError:
+        raise formats.not_a_model(model) from None
+    if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
+        raise formats.not_a_model(model)
+    for text in _shown_texts(proto):
+        if isinstance(text, bytes):
+            raise InvalidError(f"the model is damaged: its name or property {text[:64]!r} is not UTF-8")
+    return proto
+
+
+def _shown_texts(proto: ModelProto) -> Iterator[str | bytes]:
+    """What metadata shows. Text that is not UTF-8 comes out of protobuf as bytes."""
+    for value in (*proto.graph.input, *proto.graph.output):
+        yield value.name
+        yield from (size.dim_param for size in value.type.tensor_type.shape.dim)
+    for entry in proto.metadata_props:
+        yield from (entry.key, entry.value)
+
+
+def external_sizes(proto: ModelProto) -> dict[str, int]:
+    """The bytes that each external data file must have."""
+    sizes: dict[str, int] = {}
+    for tensor in filter(is_external, all_tensors(proto)):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), entries.get("offset", "0")
+        try:
+            if not isinstance(location, str) or int(offset) < 0:
+                raise ValueError
+            sizes[location] = max(sizes.get(location, 0), int(offset) + tensor_bytes(tensor))
+        except (ValueError, KeyError, OverflowError):
+            raise InvalidError(
+                f"the external tensor '{tensor.name}' has no valid location, offset or datatype"
+            ) from None
+    return sizes
+
+
+def _usual_name(model: Path) -> str:
+    """The engine goes by the suffix."""
+    return "model.ort" if is_ort_format(model) else "model.onnx"
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    if not path.is_file():
+        return Manifest()
+    try:
+        content = path.read_bytes()
+        if (found := msgspec.json.decode(content, type=_Format).format) > MANIFEST_FORMAT:
+            raise InvalidError(f"it has format {found}, which needs a newer opserve")
+        manifest = msgspec.json.decode(content, type=Manifest)
+        _check_settings(manifest.settings)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidError) as error:
+        raise InvalidError(f"the archive's {MANIFEST} is not valid: {error}") from None
+    return manifest
+
+
+def _check_settings(settings: Settings) -> None:
+    """What the routes check of the settings that they take."""
+    msgspec.convert(settings.batching, Batching)
+    links = settings.state.links if settings.state else ()
+    for each in (*(settings.example or ()), *(link.initial for link in links)):
+        from_binary(each.name, each.datatype, each.shape, each.data).array()
+
+
+def _find_model(folder: Path) -> Path | None:
+    files = archives.files_in(folder)
+    models = {name: path for name, path in files.items() if path.suffix.lower() in _SUFFIXES}
+    if versions := [int(top) for name in models if (top := name.partition("/")[0]).isdecimal()]:
+        models = {
+            name: path for name, path in models.items() if name.startswith(f"{max(versions)}/")
+        } or models
+    if len(models) > 1:
+        usual = {name: path for name, path in models.items() if path.name == "model.onnx"}
+        if len(usual) != 1:
+            raise InvalidError(f"the archive holds several models ({', '.join(list(models)[:8])}); keep one")
+        models = usual
+    if models:
+        return next(iter(models.values()))
+    if any(path.name == "data.pkl" for path in files.values()):
+        raise InvalidError(f"the file is {formats.PYTORCH}")
+    if CONFIG in files:
+        return None  # An ensemble, if the config says so.
+    raise InvalidError(
+        f"the archive holds no .onnx or .ort file, only: {', '.join(list(files)[:8]) or 'nothing'}"
+    )
+
+
+def _digest(folder: Path, model: Path | None, manifest: Manifest | None = None) -> str:
+    parts = [msgspec.json.encode(manifest.pipeline if manifest else None)]
+    for name, path in archives.files_in(folder).items():
+        if name != MANIFEST:
+            with path.open("rb") as file:
+                role = "" if path == model else path.name
+                parts.append(role.encode() + hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()

@@ -1,0 +1,1 @@
+"""Makes a new version from an existing one: adapted, with other weights, or quantized."""
