@@ -79,8 +79,8 @@ class _Deaf(Observer):
     def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None: ...
 
 
-class Runtime:
-    """`async with Runtime(settings) as runtime` returns once the start-up models have been tried."""
+class Supervisor:
+    """`async with Supervisor(settings) as runtime` returns once the start-up models have been tried."""
 
     def __init__(self, settings: RuntimeSettings, observer: Observer | None = None) -> None:
         self.settings = settings
@@ -130,6 +130,7 @@ class Runtime:
         self.pool = Pool(pool_settings, self._observer.ran)
         self._cleanup.callback(self.pool.close)
         self.executor = Executor(self.pool, self._observer.stepped)
+        self.catalog, self.sequences = self.executor.catalog, self.executor.sequences
         loader = Loader(
             sandbox,
             work,
@@ -196,6 +197,16 @@ class Runtime:
         answer = await self.executor.infer(name, number, tensors, (), DEFAULT_OPTIONS)
         return {each.name: each.array().copy() for each in answer.outputs}
 
+    async def upload(self, name: str, number: int | None, file: Path) -> Version:
+        return await self.publisher.upload(name, number, file)
+
+    async def delete(self, name: str, number: int | None) -> list[int]:
+        return await self.library.delete(name, number)
+
+    @property
+    def is_store_up(self) -> bool:
+        return self.store_sync.is_up
+
     async def load(self, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
         """Triton's load route. A pipeline brings back those of its steps that were unloaded."""
         name = self.library.spelled(name)
@@ -243,8 +254,13 @@ class Runtime:
 
     async def _start_devices(self, environment: Mapping[str, str]) -> None:
         settings = self.settings
-        is_auto = [name.strip().lower() for name in settings.devices] == ["auto"]
-        names = discovery.present() if is_auto else list(settings.devices)
+        wanted = ",".join(settings.devices).strip().lower()
+        is_auto = wanted == "auto"
+        names = discovery.present() if wanted in ("auto", "gpu") else list(settings.devices)
+        if wanted == "gpu" and not names:
+            raise errors.InvalidError(
+                "--devices is gpu, but no GPU is visible; check the driver with nvidia-smi"
+            )
         for error in await self._try_devices(names, environment):
             if not is_auto:
                 raise error
@@ -314,3 +330,6 @@ class Runtime:
             ):  # The latter, if no thread can start.
                 await store.sweep()
             await asyncio.sleep(_SWEEP_SECONDS)
+
+
+Runtime = Supervisor

@@ -15,7 +15,7 @@ from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.ipc.peer import Peer, PeerLostError
 from opserve.runtime.ipc.process import Child
 from opserve.runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, StallError, answer_of
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.service.calls import FollowerCalls, LeaderCalls
 from opserve.service.metrics.totals import Handover
 from opserve.service.settings import Settings
@@ -34,7 +34,7 @@ class Followers(LeaderCalls):
     def __init__(
         self,
         settings: Settings,
-        runtime: Runtime,
+        runtime: Supervisor,
         supervisor_address: str,
         answer_grpc: Callable[[str, bytes], Awaitable[bytes]],
         listen: Callable[[Sequence[socket.socket], asyncio.Event], asyncio.Future[Any]],

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from opserve.runtime.core import errors, host
 from opserve.runtime.core.background import Background
 from opserve.runtime.ipc.process import address_of, private_listener
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.service import logs
 from opserve.service.dataplane import Dataplane
 from opserve.service.metrics.totals import Totals
@@ -45,7 +45,7 @@ async def serve(settings: Settings) -> None:
         sockets = list(zip(*bound, strict=True))
         reporter = Reporter(settings.access_log)
         cleanup.callback(reporter.close)
-        runtime = Runtime(settings.runtime, totals)
+        runtime = Supervisor(settings.runtime, totals)
         cleanup.push_async_callback(runtime.stop)
         # FastAPI takes as long to import as the workers take to start, so the two overlap.
         await asyncio.gather(
@@ -77,7 +77,7 @@ def _stop_on_signals(stop: asyncio.Event) -> None:
 
 async def _listen(
     settings: Settings,
-    runtime: Runtime,
+    runtime: Supervisor,
     totals: Totals,
     dataplane: Dataplane,
     sockets: Sequence[Sequence[socket.socket]],

@@ -17,7 +17,7 @@ LABELS = "labels.txt"
 OUTPUT_LABELS = "opserve-labels.json"
 
 
-class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
+class VersionSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """What users have set on a version. It overrides the version's config."""
 
     # Only the fields that were set.
@@ -25,15 +25,15 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     state: State | None = None
     example: list[StoredTensor] | None = None
 
-    def inheritable(self) -> "Settings":
+    def inheritable(self) -> "VersionSettings":
         """`mode: on` vouches for one graph, so no other may inherit it."""
         batching = {
             field: value for field, value in self.batching.items() if (field, value) != ("mode", "on")
         }
         return msgspec.structs.replace(self, batching=batching)
 
-    def over(self, other: "Settings") -> "Settings":
-        return Settings(
+    def over(self, other: "VersionSettings") -> "VersionSettings":
+        return VersionSettings(
             other.batching | self.batching, self.state or other.state, self.example or other.example
         )
 
@@ -48,7 +48,7 @@ class Member(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True):
     format: int = MANIFEST_FORMAT
-    settings: Settings = Settings()
+    settings: VersionSettings = VersionSettings()
     pipeline: Pipeline | None = None
     members: tuple[Member, ...] = ()
 
@@ -82,3 +82,6 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     ):
         raise InvalidError(f"{what} '{relative[:200]}' is too long a path")
     return folder / path
+
+
+Settings = VersionSettings

@@ -27,27 +27,27 @@ class Pin:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._content: memoryview | None = None
+        self.content: memoryview | None = None
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size <= mmap.PAGESIZE:
-                self._content = memoryview(file.read())
+                self.content = memoryview(file.read())
             elif len(_mapped) < _MAX_MAPPINGS:
                 address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
                 if address == -1:
                     raise OSError(code := ctypes.get_errno(), os.strerror(code))
-                self._content = memoryview((ctypes.c_char * size).from_address(address))
+                self.content = memoryview((ctypes.c_char * size).from_address(address))
                 weakref.finalize(self, _libc.munmap, address, size)
                 _mapped.add(self)
 
     def rewrite(self) -> "Pin":
         """Puts the file back, whole or not at all. Returns the new file's pin."""
-        if self._content is None:
+        if self.content is None:
             raise ShortageError("a working file was deleted, and the server holds no copy of it")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         partial = self._path.with_name(".opserve-partial")
         try:
-            partial.write_bytes(self._content)
+            partial.write_bytes(self.content)
             partial.replace(self._path)
         finally:
             partial.unlink(missing_ok=True)

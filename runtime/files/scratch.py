@@ -123,7 +123,8 @@ class Scratch:
         await self.mend()
 
     def close(self) -> None:
-        self._janitor.communicate()
+        # The line ends the janitor's read even while a fork of this process holds the pipe.
+        self._janitor.communicate(b"\n")
         os.close(self._lock)
         shutil.rmtree(self.root, ignore_errors=True)  # In case someone has killed the janitor.
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from opserve.runtime.core import errors, names
-from opserve.runtime.core.bundle import Bundle, Settings
+from opserve.runtime.core.bundle import Bundle, VersionSettings
 from opserve.runtime.files import scratch
 from opserve.runtime.lifecycle.loading import Loader, Version, configured
 from opserve.runtime.lifecycle.registry import Registry
@@ -126,7 +126,7 @@ class Library:
     ) -> Version:
         with contextlib.suppress(errors.OpserveError):
             parent = parent or self._registry.loaded(name)
-        inherited = parent.settings.inheritable() if parent else Settings()
+        inherited = parent.settings.inheritable() if parent else VersionSettings()
         expected = number or _after(name, max(self._registry.versions(name), default=0))
         version = await self._loader.prepare(
             name, expected, folder, bundle, bundle.manifest.settings.over(inherited)

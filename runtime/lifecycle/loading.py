@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.bundle import CONFIG, Bundle, Settings
+from opserve.runtime.core.bundle import CONFIG, Bundle, VersionSettings
 from opserve.runtime.core.facts import Trial
 from opserve.runtime.core.messages import Hosting, Opened
 from opserve.runtime.core.model import Batching, Model
@@ -22,9 +22,9 @@ from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.files import scratch
+from opserve.runtime.files.labels import labelled
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
-from opserve.runtime.lifecycle.labels import labelled
 from opserve.runtime.lifecycle.workers import DeviceWorkers
 from opserve.runtime.serving import pipelines
 from opserve.runtime.serving import sequences as state
@@ -45,7 +45,7 @@ class Version:
     folder: Path
     bundle: Bundle
     config: schema.Config | None = None
-    settings: Settings = field(default_factory=Settings)
+    settings: VersionSettings = field(default_factory=VersionSettings)
     warm_up: Sequence[Tensor] | None = None
     load_seconds: dict[str, float] = field(default_factory=dict)
     # By device.
@@ -63,7 +63,7 @@ class Version:
             self.base = msgspec.structs.replace(self.base, rows=verdict, confirmed=verdict.independent)
 
 
-def configured(base: Model, settings: Settings) -> Model:
+def configured(base: Model, settings: VersionSettings) -> Model:
     try:
         batching = msgspec.convert(msgspec.structs.asdict(base.batching) | settings.batching, Batching)
     except msgspec.ValidationError as error:
@@ -112,7 +112,7 @@ class Loader:
             raise errors.InvalidError(f"the file cannot be read: {error}") from None
 
     async def prepare(
-        self, name: str, number: int, folder: Path, bundle: Bundle, settings: Settings
+        self, name: str, number: int, folder: Path, bundle: Bundle, settings: VersionSettings
     ) -> Version:
         """Settings that do not fit the model are left out. `folder` then belongs to the version."""
         try:
@@ -124,7 +124,7 @@ class Loader:
         return version
 
     async def _prepare(
-        self, name: str, number: int, folder: Path, bundle: Bundle, settings: Settings
+        self, name: str, number: int, folder: Path, bundle: Bundle, settings: VersionSettings
     ) -> Version:
         config = (
             await asyncio.to_thread(schema.read, path) if (path := bundle.root / CONFIG).is_file() else None
@@ -152,10 +152,10 @@ class Loader:
         await self.fit(version, settings)
         return version
 
-    async def fit(self, version: Version, settings: Settings) -> None:
+    async def fit(self, version: Version, settings: VersionSettings) -> None:
         """Gives the version those of the settings that fit it."""
-        fitting = Settings(example=version.settings.example)
-        for part in (Settings(batching=settings.batching), Settings(state=settings.state)):
+        fitting = VersionSettings(example=version.settings.example)
+        for part in (VersionSettings(batching=settings.batching), VersionSettings(state=settings.state)):
             with contextlib.suppress(errors.InvalidError):
                 configured(version.base, part)
                 fitting = part.over(fitting)
@@ -163,7 +163,7 @@ class Loader:
         if settings.example and settings.example != fitting.example:
             with contextlib.suppress(errors.InvalidError):
                 await self.try_example(version, settings.example)
-                version.settings = Settings(example=settings.example).over(fitting)
+                version.settings = VersionSettings(example=settings.example).over(fitting)
 
     async def try_example(self, version: Version, example: Sequence[Tensor]) -> None:
         """Runs a request in a sandbox. One that works becomes the warm-up, and may confirm merging."""
@@ -249,7 +249,7 @@ class Loader:
         if labels := next((spec.labels for spec in model.outputs if spec.labels), ()):
             classes = {"classes": json.dumps(labels, ensure_ascii=False)}
             model = msgspec.structs.replace(model, properties=classes | model.properties)
-        version.base = configured(model, Settings())
+        version.base = configured(model, VersionSettings())
 
 
 def _accept(version: Version, trial: Trial) -> None:

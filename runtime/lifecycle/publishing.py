@@ -21,10 +21,9 @@ from opserve.runtime.core.copies import SERVED_SUFFIX
 from opserve.runtime.core.model import Pipeline
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.variants import Adaptation, QuantizeReport
-from opserve.runtime.files import archives, scratch
+from opserve.runtime.files import archives, labels, scratch
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
-from opserve.runtime.lifecycle import labels
 from opserve.runtime.lifecycle.library import Library
 from opserve.runtime.lifecycle.loading import Loader, Version, as_the_model_takes
 from opserve.runtime.lifecycle.registry import Registry

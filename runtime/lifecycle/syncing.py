@@ -8,7 +8,7 @@ import msgspec
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
-from opserve.runtime.core.bundle import Settings
+from opserve.runtime.core.bundle import VersionSettings
 from opserve.runtime.files import scratch
 from opserve.runtime.lifecycle.loading import Loader, Version
 from opserve.runtime.lifecycle.registry import Registry
@@ -32,9 +32,9 @@ class StoreSync:
         self._reconciling: dict[str, asyncio.Task[None]] = {}
         self._background = Background()
 
-    async def path_settings(self, name: str, number: int, digest: str) -> Settings:
+    async def path_settings(self, name: str, number: int, digest: str) -> VersionSettings:
         """What was set on this version of a model from a PATH, or else on the nearest earlier one."""
-        settings, listed = Settings(), self._listing.get(alias(name), {})
+        settings, listed = VersionSettings(), self._listing.get(alias(name), {})
         for field in SETTING_FIELDS:
             source = max(
                 (each for each, kinds in listed.items() if each <= number and field in kinds), default=-1
@@ -149,7 +149,7 @@ class StoreSync:
         except Exception as error:
             self._registry.fail(self._registry.announce(name, number, "store"), error)
 
-    async def _load(self, name: str, number: int, record: Record, settings: Settings) -> None:
+    async def _load(self, name: str, number: int, record: Record, settings: VersionSettings) -> None:
         folder, version = self._scratch.new_folder(), None
         try:
             await self._store.download(record, folder / "upload")
@@ -168,7 +168,7 @@ class StoreSync:
             raise
         await self._registry.publish(version, "store")
 
-    async def _adopt(self, version: Version, settings: Settings) -> None:
+    async def _adopt(self, version: Version, settings: VersionSettings) -> None:
         if settings != version.settings:
             await self._loader.fit(version, settings)
             await self._registry.update(version)

@@ -32,7 +32,7 @@ _TURN_AWAY_SECONDS = 0.5
 _WAIT_FOR_START_SECONDS = 30.0
 
 
-class Listener(Protocol):
+class WorkerEvents(Protocol):
     def profiled(self, device: str, key: int, runs: list[RunTrace]) -> None: ...
     def judged(self, key: int, plan: RowPlan) -> None: ...
     async def put_back(self, key: int) -> None:
@@ -45,7 +45,7 @@ class WorkerProcess(SupervisorCalls):
     def __init__(
         self,
         settings: WorkerSettings,
-        listener: Listener,
+        events: WorkerEvents,
         hostings: dict[int, Hosting],
         environment: Mapping[str, str],
         lender: "WorkerProcess | None" = None,
@@ -63,7 +63,7 @@ class WorkerProcess(SupervisorCalls):
         self._short_since: float | None = None
         self.child: Child | None = None
         self.peer: Peer[WorkerCalls] | None = None
-        self._listener = listener
+        self._events = events
         self._hostings = hostings
         self._up = asyncio.Event()
 
@@ -82,13 +82,13 @@ class WorkerProcess(SupervisorCalls):
         return self.is_failing or (self._short_since is not None and has_closed_models)
 
     async def profiled(self, key: int, runs: list[RunTrace]) -> None:
-        self._listener.profiled(self.device.name, key, runs)
+        self._events.profiled(self.device.name, key, runs)
 
     async def judged(self, key: int, plan: RowPlan) -> None:
-        self._listener.judged(key, plan)
+        self._events.judged(key, plan)
 
     async def put_back(self, key: int) -> None:
-        await self._listener.put_back(key)
+        await self._events.put_back(key)
 
     async def borrow(self, keys: list[int]) -> None:
         if self._lender and (peer := self._lender.note_loan(keys)):
@@ -216,16 +216,27 @@ class WorkerProcess(SupervisorCalls):
 class DeviceWorkers:
     """A device's serving worker, and the spare on which suspect requests run."""
 
-    def __init__(self, settings: WorkerSettings, listener: Listener, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, settings: WorkerSettings, events: WorkerEvents, environment: Mapping[str, str]
+    ) -> None:
         self.device = settings.device
         self.hostings: dict[int, Hosting] = {}
-        self.main = WorkerProcess(settings, listener, self.hostings, environment)
+        self.main = WorkerProcess(settings, events, self.hostings, environment)
         spare = msgspec.structs.replace(settings, profile_interval_seconds=0, is_spare=True)
-        self._spare = WorkerProcess(spare, listener, self.hostings, environment, self.main)
+        self._spare = WorkerProcess(spare, events, self.hostings, environment, self.main)
         self._background = Background()
         self.endpoint = Endpoint(
             self.device.name, address_of(self.main.socket), address_of(self._spare.socket)
         )
+
+    @property
+    def status(self) -> Status:
+        """What the main worker last reported."""
+        return self.main.status
+
+    @property
+    def is_up(self) -> bool:
+        return self.main.is_up
 
     @property
     def restarts(self) -> int:

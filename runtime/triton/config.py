@@ -24,7 +24,7 @@ from opserve.runtime.core.tensors import (
     has_batch_axis,
     shapes_agree,
 )
-from opserve.runtime.lifecycle.labels import read_labels
+from opserve.runtime.files.labels import read_labels
 from opserve.runtime.serving.sequences import zeros
 from opserve.runtime.triton.description import REPORTED_BATCH_SIZE
 from opserve.runtime.triton.schema import Config

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from opserve.runtime.core.bundle import CONFIG, MANIFEST, Bundle, Manifest, Settings, inside
+from opserve.runtime.core.bundle import CONFIG, MANIFEST, Bundle, Manifest, VersionSettings, inside
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.files import archives
 from opserve.runtime.triton import checksums, schema
@@ -42,7 +42,7 @@ def check(bundle: Bundle) -> None:
 
 
 def _check_manifest(manifest: dict[str, Any]) -> None:
-    for given, kind in ((manifest, Manifest), (manifest.get("settings", {}), Settings)):
+    for given, kind in ((manifest, Manifest), (manifest.get("settings", {}), VersionSettings)):
         if unknown := sorted(given.keys() - set(kind.__struct_fields__)):
             raise InvalidError(f"the archive's {MANIFEST} has the unknown field '{unknown[0][:200]}'")
 

@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2 as messages
 
 from opserve.runtime.core import errors
 from opserve.runtime.lifecycle.loading import Version
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.runtime.triton.description import describe
 from opserve.service.access import Need
 from opserve.service.grpc.inference import parameters_of, parse
@@ -43,7 +43,7 @@ NEEDS = {
 
 
 class Methods:
-    def __init__(self, front: Front, runtime: Runtime, totals: Totals) -> None:
+    def __init__(self, front: Front, runtime: Supervisor, totals: Totals) -> None:
         self._front, self._runtime, self._totals = front, runtime, totals
 
     async def answer(self, path: str, payload: bytes) -> bytes:

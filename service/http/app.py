@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opserve.runtime.core import errors
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.service.http.bodies import Buffering, ReplyResponse
 from opserve.service.http.exchange import error_reply
 from opserve.service.http.front import Front
@@ -30,7 +30,7 @@ from opserve.service.metrics.totals import Totals
 from opserve.service.protocol import descriptions
 
 
-def supervisor_app(front: Front, runtime: Runtime, totals: Totals) -> FastAPI:
+def supervisor_app(front: Front, runtime: Supervisor, totals: Totals) -> FastAPI:
     app = _app(front)
     app.state.runtime, app.state.totals = runtime, totals
     # The server's routes come first: /v2/models/stats must not be taken for a model.

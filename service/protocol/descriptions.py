@@ -9,7 +9,7 @@ from opserve.runtime.core.errors import OpserveError
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import TensorSpec
 from opserve.runtime.lifecycle.loading import Version
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.runtime.triton.description import describe
 
 Description = dict[str, Any]
@@ -39,7 +39,7 @@ def server() -> Description:
     return {"name": "opserve", "version": _release(), "extensions": EXTENSIONS}
 
 
-def model(runtime: Runtime, version: Version, is_pinned: bool) -> Description:
+def model(runtime: Supervisor, version: Version, is_pinned: bool) -> Description:
     served = version.base
     numbers = [served.version] if is_pinned else runtime.executor.catalog.versions(served.name)
     return {
@@ -62,7 +62,7 @@ def _tensor(spec: TensorSpec) -> Description:
     return described | {"optional": True} if spec.optional else described
 
 
-async def unready_reason(runtime: Runtime, name: str, number: int | None) -> OpserveError | None:
+async def unready_reason(runtime: Supervisor, name: str, number: int | None) -> OpserveError | None:
     name = runtime.library.spelled(name)
     try:
         if not runtime.registry.versions(name) and _store_looks.take():
@@ -76,7 +76,7 @@ async def unready_reason(runtime: Runtime, name: str, number: int | None) -> Ops
     return None
 
 
-def index(runtime: Runtime, ready_only: bool = False) -> list[Description]:
+def index(runtime: Supervisor, ready_only: bool = False) -> list[Description]:
     """Every version, and then each file under a PATH that is not served, with its path for a name."""
     notices = () if ready_only else sorted(runtime.folders.unserved.notices.values())
     return versions(runtime, ready_only) + [
@@ -85,7 +85,7 @@ def index(runtime: Runtime, ready_only: bool = False) -> list[Description]:
     ]
 
 
-def versions(runtime: Runtime, ready_only: bool = False) -> list[Description]:
+def versions(runtime: Supervisor, ready_only: bool = False) -> list[Description]:
     return [
         {"name": entry.name, "version": str(entry.number), "state": entry.state}
         | ({"reason": entry.reason} if entry.reason else {})
@@ -94,7 +94,7 @@ def versions(runtime: Runtime, ready_only: bool = False) -> list[Description]:
     ]
 
 
-def served(runtime: Runtime, name: str | None, number: int | None) -> list[Model]:
+def served(runtime: Supervisor, name: str | None, number: int | None) -> list[Model]:
     """The versions that a statistics request covers."""
     if name:
         name = runtime.registry.loaded(runtime.library.spelled(name), number).base.name

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.security import HTTPBearer
 
 from opserve.runtime.lifecycle.loading import Version
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.service.access import Need
 from opserve.service.dataplane import Target
 from opserve.service.http.bodies import front_of
@@ -92,8 +92,8 @@ def content_of(body: type) -> dict[str, Any]:
     return {"application/json": {"schema": {"$ref": SCHEMA_REFERENCE.format(name=body.__name__)}}}
 
 
-def runtime_of(request: Request) -> Runtime:
-    runtime: Runtime = request.app.state.runtime
+def runtime_of(request: Request) -> Supervisor:
+    runtime: Supervisor = request.app.state.runtime
     return runtime
 
 

@@ -46,7 +46,7 @@ class OutputAdaptation(OutputSteps):
     name: str | None = None
 
 
-class Adaptation(msgspec.Struct):
+class AdaptationBody(msgspec.Struct):
     """Every form that `parse_adaptation` takes."""
 
     inputs: dict[str, InputAdaptation] | list[InputAdaptation] = msgspec.field(default_factory=dict)
@@ -154,7 +154,7 @@ async def replace_weights(request: Request, served: Served, new_name: NewName = 
     return json_response(_published(request, version))
 
 
-@route("POST", "M/adapt", Need.ADMIN, Adaptation)
+@route("POST", "M/adapt", Need.ADMIN, AdaptationBody)
 async def adapt(request: Request, served: Served, new_name: NewName = None) -> Response:
     """A new version with input steps and top-k compiled into its graph."""
     steps = parse_adaptation(await strict.read_json(request, dict[str, Any]))

@@ -31,7 +31,7 @@ class Initial(msgspec.Struct):
     shape: Shape | None = None
 
 
-class Link(msgspec.Struct):
+class StateLinkBody(msgspec.Struct):
     """`initial` is a number for every element, the values as a list, or an object with `shape` and `data`."""
 
     input: str
@@ -40,7 +40,7 @@ class Link(msgspec.Struct):
 
 
 class StateSetting(msgspec.Struct):
-    state: list[Link]
+    state: list[StateLinkBody]
     idle_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] | None = None
 
 
@@ -114,7 +114,7 @@ def _open_id(request: Request, served: Version, text: str) -> SequenceId:
     raise NotFoundError(f"model '{served.base.name}' has no open sequence '{text[:256]}'")
 
 
-def _initial(link: Link, binder: Binder) -> StoredTensor:
+def _initial(link: StateLinkBody, binder: Binder) -> StoredTensor:
     spec, text = binder.input_spec(link.input), bytes(link.initial)
     blank = zeros(spec)
     if text in (b"", b"null", b'"zeros"'):
