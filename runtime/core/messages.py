@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import PackedError
 from opserve.runtime.core.model import Model
@@ -82,6 +83,11 @@ class Hosting(msgspec.Struct):
     model: Model
     warm_up: list[Tensor] | None = None
     eager: bool = True
+    build: Build = Build("")
+
+    def __post_init__(self) -> None:
+        if not self.build.path:
+            self.build = self.model.build
 
 
 class Opened(msgspec.Struct):

@@ -7,6 +7,7 @@ import msgspec
 
 from opserve.runtime.batching.merging import count_rows
 from opserve.runtime.batching.scheduler import Policy
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import StoredTensor, Tensor, TensorSpec
 
@@ -45,7 +46,7 @@ class State(msgspec.Struct, frozen=True):
         return [link.input for link in self.links] + [control.input for control in self.controls]
 
 
-class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class PipelineStep(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Both maps go from the model's tensor names to the pipeline's. No version means the newest."""
 
     model: str
@@ -55,16 +56,24 @@ class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     device: str | None = None
 
 
+Step = PipelineStep
+
+
 class Pipeline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    steps: tuple[Step, ...]
+    steps: tuple[PipelineStep, ...]
     outputs: tuple[str, ...]
 
 
-class Model(msgspec.Struct, frozen=True, kw_only=True):
-    # Never used twice in a server's life, unlike a name and version, which a reload keeps.
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    """What requests are counted under, and what a reply names."""
+
+    # A server never uses a key twice. A reload keeps the name and version, but gets a new key.
     key: int
     name: str
     version: int
+
+
+class Model(Identity, frozen=True, kw_only=True):
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     properties: dict[str, str] = {}
@@ -85,6 +94,18 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     pipeline: Pipeline | None = None
     # Whether the first axis counts as a batch in the protocol's sense (classification, raw requests).
     batched: bool = False
+
+    @property
+    def build(self) -> Build:
+        return Build(
+            self.path,
+            self.size_bytes,
+            "onnxruntime",
+            {},
+            self.bfloat16_outputs,
+            self.index_bounds,
+            self.max_length,
+        )
 
     @property
     def title(self) -> str:

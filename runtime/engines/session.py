@@ -4,20 +4,23 @@ import contextlib
 import errno
 import re
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import msgspec
 import numpy as np
 import onnxruntime as ort
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.copies import INDEX_CHECKS, INDEX_FLAGS, IndexChecks, file_for
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError, OpserveError, UnavailableError
-from opserve.runtime.core.tensors import DTYPES, Array
+from opserve.runtime.core.tensors import DTYPES, Array, Shape
+from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.engines.failures import Cause, cause_of
 from opserve.runtime.engines.providers import select_provider
+from opserve.runtime.engines.traces import parse_trace
 
 _BF16 = DTYPES["BF16"]
 _ONNX_BF16 = 16
@@ -68,6 +71,29 @@ def run_options(graph_id: int = -1) -> Any:
     return options
 
 
+class StopSignal:
+    """Lets another thread stop the runs that are given this signal. A run stops between two nodes."""
+
+    def __init__(self) -> None:
+        self.options = run_options()
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.options.terminate)
+
+    def set(self) -> None:
+        self.options.terminate = True
+
+
+class Declaration(NamedTuple):
+    """An input or output as the file declares it. A variable size is a name or None."""
+
+    name: str
+    # In ONNX's notation, such as "tensor(float)".
+    type: str
+    shape: list[int | str | None]
+
+
 def share_arena(limit_bytes: int) -> None:
     """Makes this process's later sessions take working memory from one arena of at most this size."""
     global _shared_arena
@@ -94,12 +120,13 @@ class Session:
         bfloat16_outputs: Collection[str] = (),
         max_length: int | None = None,
         provider_options: dict[str, Any] | None = None,
+        entries: Mapping[str, str] | None = None,
     ) -> None:
         path = file_for(path, device)
         self._folder, self._device, self._max_length = path.parent, device, max_length
         self._bfloat16_outputs = bfloat16_outputs
         self._trace: BinaryIO | None = None
-        options = _session_options(device, optimized_path)
+        options = _session_options(device, optimized_path, entries or {})
         self.provider, providers = select_provider(device, options, provider_options or {})
         with contextlib.ExitStack() as cleanup:
             if profile:
@@ -116,19 +143,42 @@ class Session:
             raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
         # The wrapper around this only repeats checks that the engine makes, at half the cost of a small run.
         self._run = self.engine._sess.run
-        inputs, outputs = (
-            self.engine.get_inputs() + self.engine.get_overridable_initializers(),
-            self.engine.get_outputs(),
-        )
+        self.inputs = _declared(self.engine.get_inputs())
+        # These inputs have a default value in the file.
+        self.optional_inputs = _declared(self.engine.get_overridable_initializers())
         self.properties: dict[str, str] = dict(self.engine.get_modelmeta().custom_metadata_map)
         checks = self.properties.pop(INDEX_CHECKS, "{}") if device.is_accelerator else "{}"
         self._checks = msgspec.json.decode(checks, type=IndexChecks)
         # Every run must fetch these outputs too, and pass them to `check_flags`.
         self.flag_names = [INDEX_FLAGS] if self._checks.flags else []
-        self.output_names: list[str] = [each.name for each in outputs if each.name not in self.flag_names]
-        self._takes_bfloat16 = any("bfloat16" in each.type for each in inputs)
+        self.outputs = [
+            each for each in _declared(self.engine.get_outputs()) if each.name not in self.flag_names
+        ]
+        self.output_names = [each.name for each in self.outputs]
+        self._takes_bfloat16 = any("bfloat16" in each.type for each in self.inputs + self.optional_inputs)
         self._gives_plain_tensors = not bfloat16_outputs and all(
-            each.type.startswith("tensor") for each in outputs
+            each.type.startswith("tensor") for each in self.outputs
+        )
+
+    @classmethod
+    def of(
+        cls,
+        build: Build,
+        device: Device,
+        *,
+        profile: bool = False,
+        optimized_path: Path | None = None,
+        provider_options: dict[str, Any] | None = None,
+    ) -> Self:
+        return cls(
+            Path(build.path),
+            device,
+            profile=profile,
+            optimized_path=optimized_path,
+            bfloat16_outputs=build.bfloat16_outputs,
+            max_length=build.max_length,
+            provider_options=provider_options,
+            entries=build.options,
         )
 
     def run(
@@ -144,7 +194,7 @@ class Session:
                 name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()
             }
         try:
-            results = self._run(names, values, options or run_options())
+            results = self._run(names, values, getattr(options, "options", options) or run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
         outputs = dict(zip(names, results, strict=False))
@@ -232,6 +282,12 @@ class Session:
             self._trace = None
             return trace.read()
 
+    def traces(
+        self, rows: Sequence[int | None], input_shapes: Sequence[dict[str, Shape]] = ()
+    ) -> list[RunTrace]:
+        """Ends profiling and returns the runs. `parse_trace` explains the arguments."""
+        return parse_trace(self.end_profiling(), rows, input_shapes)
+
     def placement(self) -> list[tuple[str, str, str]]:
         """Name, op type and provider of each node, as assigned before the provider's own fusions."""
         return [
@@ -241,13 +297,17 @@ class Session:
         ]
 
 
+def _declared(values: Sequence[Any]) -> list[Declaration]:
+    return [Declaration(each.name, each.type, each.shape) for each in values]
+
+
 def _open_trace(folder: Path) -> BinaryIO:
     for file in folder.iterdir():
         return file.open("rb")
     raise OSError(errno.ENOSPC, "the engine could not create its trace file")
 
 
-def _session_options(device: Device, optimized_path: Path | None) -> Any:
+def _session_options(device: Device, optimized_path: Path | None, extra: Mapping[str, str]) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = device.threads
@@ -264,7 +324,7 @@ def _session_options(device: Device, optimized_path: Path | None) -> Any:
         options.optimized_model_filepath = str(optimized_path)
         entries["session.save_model_format"] = "ONNX"
         entries["session.optimized_model_external_initializers_file_name"] = f"{optimized_path.name}.data"
-    for key, value in entries.items():
+    for key, value in {**entries, **extra}.items():
         options.add_session_config_entry(key, value)
     return options
 

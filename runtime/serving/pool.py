@@ -13,6 +13,7 @@ from opserve.runtime.batching import merging
 from opserve.runtime.core import errors, host
 from opserve.runtime.core.messages import Job, Report
 from opserve.runtime.core.model import Model
+from opserve.runtime.core.readings import QueueReading
 from opserve.runtime.core.request import Cancellable, Done, Options, timed_out
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.layouts.conversion import Conversion
@@ -115,6 +116,9 @@ class Pool:
     def is_cut_off(self) -> bool:
         """Whether this process can reach no device's worker, as when it has no descriptors left."""
         return all(link.failing_since is not None for link in self._links.values())
+
+    def read_queues(self) -> QueueReading:
+        return QueueReading(self.waiting(), self.fill(), self.pending_by_model())
 
     def waiting(self) -> dict[str, int]:
         """The requests that wait for each device."""
