@@ -105,7 +105,7 @@ def share_arena(limit_bytes: int) -> None:
 class Session:
     """A model opened on one device, with no silent fallback to another.
 
-    `bfloat16_outputs` names outputs that the file holds widened to FP32 (see `opserve.runtime.graphs.edges`).
+    `bfloat16_outputs` names outputs that the file holds widened to FP32 (see `opserve.runtime.graphs.reading.edges`).
     `max_length` is the longest sequence that the model takes, which the message of a failure may name.
     `optimized_path` saves the graph as the engine will run it; weights go to a file beside it.
     """

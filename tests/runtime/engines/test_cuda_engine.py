@@ -17,7 +17,7 @@ from opserve.runtime.core.messages import Hosting
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.engines.session import Session
-from opserve.runtime.graphs.inspection import inspect
+from opserve.runtime.graphs.reading.inspection import inspect
 from tests import models
 
 CUDA = Device("cuda:0", "CUDAExecutionProvider")
@@ -77,8 +77,8 @@ def open_engine(monkeypatch, tmp_path):
 
     yield open_one
     for module in ("cuda", "cuda_memory"):
-        del sys.modules[f"opserve.runtime.devices.{module}"]
-        delattr(sys.modules["opserve.runtime.devices"], module)
+        del sys.modules[f"opserve.runtime.engines.{module}"]
+        delattr(sys.modules["opserve.runtime.engines"], module)
 
 
 def test_a_wrong_index_is_refused_before_and_after_a_capture(open_engine):

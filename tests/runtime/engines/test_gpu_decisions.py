@@ -20,7 +20,7 @@ from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.providers import environment_for, memory_options, provider_chain
 from opserve.runtime.engines.session import CaptureError, DeviceFaultError, DeviceFullError, Session
 from opserve.runtime.engines.tensorrt import BUILD_SECONDS, BUILT_ROWS, TensorRtEngine, cache_options
-from opserve.runtime.graphs.inspection import inspect
+from opserve.runtime.graphs.reading.inspection import inspect
 from tests import models
 
 CUDA = Device("cuda:1", "CUDAExecutionProvider", 1, uuid="GPU-1")
