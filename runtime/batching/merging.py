@@ -29,10 +29,14 @@ def count_rows(plan: RowPlan, shapes: Mapping[str, Shape]) -> int | None:
     return counts.pop() or None if len(counts) == 1 else None
 
 
+def is_all_ones(mask: Tensor) -> bool:
+    one = _ONES.get(mask.datatype, b"")
+    return bool(len(mask.data) and one and mask.data == one * (len(mask.data) // len(one)))
+
+
 def is_paddable(padding: PadPlan, mask: Tensor) -> bool:
     """Whether each row of a request's mask is ones and then zeros. Other masks are never padded."""
-    one = _ONES.get(mask.datatype, b"")
-    if len(mask.data) and one and mask.data == one * (len(mask.data) // len(one)):
+    if is_all_ones(mask):
         return True
     values = mask.array().swapaxes(padding.input_axes[padding.mask], -1)
     ones = values == 1
@@ -55,7 +59,7 @@ def common_length(padding: PadPlan, shapes: Mapping[str, Shape]) -> int | None:
 
 def take_rows(plan: RowPlan, arrays: Mapping[str, Array], start: int, rows: int) -> list[Tensor]:
     return [
-        Tensor.of(name, array if (axis := plan.input_axes[name]) is None else _span(array, axis, start, rows))
+        Tensor.of(name, array if (axis := plan.input_axes[name]) is None else span(array, axis, start, rows))
         for name, array in arrays.items()
     ]
 
@@ -114,7 +118,7 @@ def merge_into(
             merged[...] = column[0].array()
             continue
         rows = sum([each.shape[axis] for each in column])
-        real = _span(merged, axis, 0, rows)
+        real = span(merged, axis, 0, rows)
         if name in length_axes:
             _copy_padded(real, column, axis, length_axes[name])
         elif axis == 0 and merged.dtype.kind != "O" and len(column[0].data) < _JOINED_BELOW_BYTES:
@@ -122,7 +126,7 @@ def merge_into(
         else:
             np.concatenate([each.array() for each in column], axis, real)
         if merged.shape[axis] > rows:
-            _span(merged, axis, rows, merged.shape[axis] - rows)[...] = _span(real, axis, rows - 1, 1)
+            span(merged, axis, rows, merged.shape[axis] - rows)[...] = span(real, axis, rows - 1, 1)
 
 
 def split(
@@ -157,9 +161,9 @@ def split(
             continue
         start = 0
         for index, count in enumerate(rows):
-            part = _span(array, axis, start, count)
+            part = span(array, axis, start, count)
             if lengths and name in length_axes:
-                part = _span(part, length_axes[name], 0, lengths[index])
+                part = span(part, length_axes[name], 0, lengths[index])
             replies[index].append(Tensor.of(name, part))
             start += count
     return replies
@@ -190,7 +194,7 @@ def _slice_bytes(
         start = end
 
 
-def _span(array: Array, axis: int, start: int, count: int) -> Array:
+def span(array: Array, axis: int, start: int, count: int) -> Array:
     return array[(*[slice(None)] * axis, slice(start, start + count))]
 
 
@@ -206,6 +210,6 @@ def _copy_padded(merged: Array, column: Sequence[Tensor], axis: int, length_axis
         return
     start = 0
     for each in column:
-        rows = _span(merged, axis, start, each.shape[axis])
-        _span(rows, length_axis, 0, each.shape[length_axis])[...] = each.array()
+        rows = span(merged, axis, start, each.shape[axis])
+        span(rows, length_axis, 0, each.shape[length_axis])[...] = each.array()
         start += each.shape[axis]

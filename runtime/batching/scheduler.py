@@ -3,11 +3,13 @@
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import msgspec
+
+from opserve.runtime.batching.costs import Costs
 
 J = TypeVar("J")
 
@@ -19,7 +21,9 @@ PATIENCE_SECONDS = 2.0
 
 _IDLE_LANES = 256
 _LENGTH_CANDIDATES = 1024
+# Beyond its allowance, a batch may hold this much padding for each real position.
 _PADDING_SHARE = 0.1
+_LEAST_ALLOWANCE = 4
 
 
 @dataclass(slots=True)
@@ -51,6 +55,8 @@ class Work(msgspec.Struct, Generic[J], eq=False, gc=False):
     company: int = MAX_ROWS
     is_cut: bool = False
     dropped: bool = False
+    # Of a trimmed job: the length of each of its rows. Rows run in this order, the longest first.
+    row_lengths: Sequence[int] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -63,17 +69,17 @@ class Lane(Generic[J]):
     padded: bool
     waiting: deque[Work[J]] = field(default_factory=deque)
     used_seconds: float = 0.0
-    # Per row, and per unit of length where lengths are padded.
-    unit_seconds: float = 0.0
-    one_row_seconds: float = 0.0
+    costs: Costs = field(default_factory=Costs)
 
     def row_limit(self, length: int = 1) -> int:
-        policy = self.model.policy
+        policy, costs = self.model.policy, self.costs
         if limit := policy.max_rows or policy.fixed_rows:
             return min(limit, policy.fixed_rows or limit)
         # A model whose every run outlasts the slice must still get the chance to show that rows are cheap.
-        seconds = max(SLICE_SECONDS, 2.2 * self.one_row_seconds)
-        rows = int(seconds / (self.unit_seconds * length)) if self.unit_seconds else policy.first_rows
+        seconds = max(SLICE_SECONDS, 2.2 * costs.one_row_seconds)
+        rows = int(seconds / (costs.unit_seconds * length)) if costs.unit_seconds else policy.first_rows
+        if costs.most_units:
+            rows = min(rows, costs.most_units // length)
         rows = max(1, min(MAX_ROWS, rows))
         return policy.sizes[bisect.bisect_right(policy.sizes, rows) - 1] if policy.sizes else rows
 
@@ -164,10 +170,7 @@ class Scheduler(Generic[J]):
         lane.used_seconds += seconds
         lane.model.used_seconds += seconds
         if succeeded and batch.rows:
-            measured = seconds / (batch.rows * batch.length)
-            lane.unit_seconds = (lane.unit_seconds + measured) / 2 if lane.unit_seconds else measured
-            if batch.rows == 1:
-                lane.one_row_seconds = min(lane.one_row_seconds or seconds, seconds)
+            lane.costs.note(batch.rows, batch.length, seconds)
 
     def prune(self, model: ModelQueue[J]) -> None:
         """Takes dropped work off the front of the lanes, so that a model that nobody waits for is idle."""
@@ -235,23 +238,31 @@ def _take(lane: Lane[J]) -> Batch[J] | None:
     if head.rows == 1 and len(waiting) == 1:
         return Batch(lane, [waiting.pop()], 1, head.length)
     limit = lane.row_limit(head.length)
-    # What was already cut can only go on in pieces.
-    if lane.divisible and head.rows > limit and (policy.split or head.is_cut):
-        return Batch(lane, [_cut(head, limit)], limit, head.length)
-    batch = Batch(lane, [waiting.popleft()], head.rows, head.length)
-    if waiting and lane.divisible and policy.merge and head.company > 1:
+    # Work that was already cut can only go on in pieces.
+    may_cut = lane.divisible and (policy.split or head.is_cut)
+    rows = min(head.rows, limit) if may_cut else head.rows
+    padding = 0
+    if may_cut and head.row_lengths:
+        rows, padding = _leading_rows(head, head.length, rows, _padding_allowance(lane, head.length))
+    length = head.length
+    batch = Batch(lane, [_cut(head, rows) if rows < head.rows else waiting.popleft()], rows, length)
+    if waiting and rows < limit and lane.divisible and policy.merge and head.company > 1:
         if lane.padded:
-            _add_similar_lengths(batch)
+            _add_similar_lengths(batch, padding)
         else:
             _add_in_order(batch, limit)
     return batch
 
 
 def _cut(work: Work[J], rows: int) -> Work[J]:
-    piece = Work(work.job, rows, work.arrived, work.length, work.start, work.company, is_cut=True)
+    piece = Work(
+        work.job, rows, work.arrived, work.length, work.start, work.company, True, False, work.row_lengths
+    )
     work.is_cut = True
     work.start += rows
     work.rows -= rows
+    if work.row_lengths:
+        work.length = work.row_lengths[work.start]
     return piece
 
 
@@ -275,23 +286,45 @@ def _add_in_order(batch: Batch[J], limit: int) -> None:
     batch.rows = rows
 
 
-def _add_similar_lengths(batch: Batch[J]) -> None:
-    """Adds the work nearest in length, while all the padding costs less than another run would."""
-    lane, head = batch.lane, batch.pieces[0]
-    allowance = lane.one_row_seconds / lane.unit_seconds / 2 if lane.one_row_seconds else head.length / 2
-    candidates = [lane.waiting.popleft() for _ in range(min(len(lane.waiting), _LENGTH_CANDIDATES))]
-    real, limit = head.rows * head.length, lane.row_limit(head.length)
-    for work in sorted(candidates, key=lambda work: abs(work.length - head.length)):
-        if work.dropped or work.company != head.company:
-            continue
-        length, rows = max(batch.length, work.length), batch.rows + work.rows
-        filled = real + work.rows * work.length
-        if rows * length - filled > allowance + _PADDING_SHARE * filled:
-            continue
-        limit = limit if length == batch.length else min(limit, lane.row_limit(length))
-        if rows > limit or len(batch.pieces) >= head.company:
+def _padding_allowance(lane: Lane[J], length: int) -> float:
+    """How many positions of padding a batch may hold: they should cost less than another run would."""
+    overhead = lane.costs.overhead_units
+    return length / 2 if overhead is None else max(overhead, _LEAST_ALLOWANCE)
+
+
+def _leading_rows(work: Work[J], length: int, most_rows: int, allowance: float) -> tuple[int, int]:
+    """How many of a trimmed job's next rows can be padded to `length`, and the padding that this takes."""
+    rows = padding = 0
+    for row_length in work.row_lengths[work.start : work.start + min(most_rows, work.rows)]:
+        allowance += _PADDING_SHARE * row_length
+        if padding + length - row_length > allowance:
             break
-        batch.pieces.append(work)
-        batch.rows, batch.length, real = rows, length, filled
+        rows, padding = rows + 1, padding + length - row_length
+    return rows, padding
+
+
+def _add_similar_lengths(batch: Batch[J], padding: int) -> None:
+    """Adds the work nearest in length, within the allowance. The batch holds `padding` positions so far."""
+    lane, head = batch.lane, batch.pieces[0]
+    allowance, limit = _padding_allowance(lane, head.length), lane.row_limit(head.length)
+    candidates = [lane.waiting.popleft() for _ in range(min(len(lane.waiting), _LENGTH_CANDIDATES))]
+    for work in sorted(candidates, key=lambda work: abs(work.length - head.length)):
+        if work.dropped or work.company != head.company or work.job is head.job:
+            continue
+        length = max(batch.length, work.length)
+        limit_then = limit if length == batch.length else min(limit, lane.row_limit(length))
+        real = batch.rows * batch.length - padding
+        left = allowance + _PADDING_SHARE * real - (batch.rows * length - real)
+        if work.row_lengths and work.rows > 1:
+            rows, added = _leading_rows(work, length, max(0, limit_then - batch.rows), left)
+        else:
+            rows, added = work.rows, work.rows * (length - work.length)
+        if not rows or added > left + _PADDING_SHARE * (rows * length - added):
+            continue
+        if batch.rows + rows > limit_then or len(batch.pieces) >= head.company:
+            break
+        padding = batch.rows * length - real + added
+        batch.pieces.append(_cut(work, rows) if rows < work.rows else work)
+        batch.rows, batch.length, limit = batch.rows + rows, length, limit_then
     taken = set(batch.pieces)
     lane.waiting.extendleft(work for work in reversed(candidates) if work not in taken and not work.dropped)

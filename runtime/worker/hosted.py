@@ -3,10 +3,13 @@
 import hashlib
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from opserve.runtime.batching import merging
+import numpy as np
+
+from opserve.runtime.batching import merging, trimming
+from opserve.runtime.batching.pieces import Pieces
 from opserve.runtime.batching.sampler import Sampler
 from opserve.runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, ModelQueue, Work
 from opserve.runtime.core.errors import InvalidError, TooLargeError
@@ -22,18 +25,6 @@ Execution = Callable[[Any], list[list[Tensor]]]
 _KNOWN_FORMS = 1024
 
 
-@dataclass(slots=True)
-class Progress:
-    """A job that runs in several pieces."""
-
-    arrays: dict[str, Array]
-    rows: int
-    done_rows: int = 0
-    parts: dict[int, list[Tensor]] = field(default_factory=dict)
-    started: float = 0.0
-    seconds: float = 0.0
-
-
 @dataclass(slots=True, eq=False)
 class _Form:
     """What follows from a job's names and shapes alone."""
@@ -45,10 +36,13 @@ class _Form:
     shared_inputs: tuple[int, ...]
     length: int
     mask_input: int
+    # False if the job asks for an output with the length axis, whose padded positions the engine must fill.
+    may_trim: bool
 
 
 class Hosted:
-    def __init__(self, hosting: Hosting) -> None:
+    def __init__(self, hosting: Hosting, is_on_accelerator: bool = False) -> None:
+        self._is_on_accelerator = is_on_accelerator
         # A later verdict can withdraw the plan's permissions, but work in the queue still needs its axes.
         self.plan = hosting.model.rows
         self.queue: ModelQueue[Job] = ModelQueue()
@@ -76,6 +70,7 @@ class Hosted:
         is_settled = model.confirmed and (plan.pads or not plan.padding)
         self.sampler = (self.sampler or Sampler(self.plan)) if plan.independent and not is_settled else None
         self._padding = plan.padding if plan.pads else None
+        self._trims = not trimming.refusal(model)
         self.use(self.engine)
 
     def use(self, engine: Engine | None) -> None:
@@ -98,7 +93,11 @@ class Hosted:
         if form.shared_inputs:
             key = key, _digest(inputs, form.shared_inputs)
         lane = self.queue.lanes.get(key) or self.queue.lane(key, job.priority or math.inf, True, bool(length))
-        return lane, Work(job, form.rows, now, length or 1, 0, 1 if job.alone else MAX_ROWS)
+        work = Work(job, form.rows, now, length or 1, 0, 1 if job.alone else MAX_ROWS)
+        if length and self._trims and form.may_trim and not merging.is_all_ones(inputs[form.mask_input]):
+            work.row_lengths = sorted(self._row_lengths(job).tolist(), reverse=True)
+            work.length = work.row_lengths[0]
+        return lane, work
 
     def prepare(self, batch: Batch[Job]) -> Execution:
         engine, pieces, plan = self.engine, batch.pieces, self.plan
@@ -110,12 +109,16 @@ class Hosted:
             engine.shape_to_run(batch.rows, batch.length) if is_resizable else (0, batch.length)
         )
         filled_to = (lane.divisible and policy.fixed_rows) or filled_to
-        seconds = lane.unit_seconds * batch.rows * batch.length if lane.divisible else 0.0
-        is_as_it_came = len(pieces) == 1 and not pieces[0].is_cut and filled_to <= batch.rows
+        seconds = lane.costs.unit_seconds * batch.rows * batch.length if lane.divisible else 0.0
+        is_as_it_came = (
+            len(pieces) == 1 and not (pieces[0].is_cut or pieces[0].row_lengths) and filled_to <= batch.rows
+        )
         if is_as_it_came and not (is_resizable and engine.is_worth_staging()):
             feeds = _feeds(first.inputs)
             return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
-        requests = [self._piece(work) if work.is_cut else work.job.inputs for work in pieces]
+        requests = [
+            self._inputs(work) if work.is_cut or work.row_lengths else work.job.inputs for work in pieces
+        ]
         rows = [work.rows for work in pieces]
         lengths = [work.length for work in pieces] if lane.padded else None
         staged = engine.stage(plan, requests, length if lengths else None, filled_to)
@@ -124,10 +127,11 @@ class Hosted:
             try:
                 outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows, seconds))
             except InvalidError:
-                if not lengths or len(pieces) > 1 or length == lengths[0]:
+                if not lengths or len(pieces) > 1 or (length == lengths[0] and not pieces[0].row_lengths):
                     raise
-                # A device pads even a lone request, and the added positions may be what the model refused.
-                return [_whole(engine.run(_feeds(requests[0]), first.outputs, options, batch.rows, seconds))]
+                # The model may have refused only the length that trimming, or a device's padding, gave it.
+                feeds = _feeds(self._as_sent(pieces[0]))
+                return [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
             return merging.split(plan, outputs, rows, lengths, filled_to)
 
         return execute
@@ -136,7 +140,7 @@ class Hosted:
         self, work: Work[Job], outputs: list[Tensor], started: float, seconds: float
     ) -> Result | None:
         """Notes a finished piece of a job that was cut; with the last one, returns the job's result."""
-        progress: Progress = work.job.progress
+        progress: Pieces = work.job.progress
         # Foreseen from this piece, so that the memory is never spent.
         _check_size(
             sum(len(each.data) for each in outputs if self.plan.output_axes.get(each.name) is not None)
@@ -145,21 +149,37 @@ class Hosted:
         )
         # An accelerator's outputs lie in a buffer that its next batch but one overwrites.
         is_borrowed = self.engine is None or self.engine.is_worth_staging()
-        progress.parts[work.start] = [StoredTensor.copy(each) for each in outputs] if is_borrowed else outputs
+        kept = [StoredTensor.copy(each) for each in outputs] if is_borrowed else outputs
         progress.started = progress.started or started
         progress.seconds += seconds
-        progress.done_rows += work.rows
-        if progress.done_rows < progress.rows:
-            return None
-        joined = merging.join_rows(self.plan, [progress.parts[start] for start in sorted(progress.parts)])
-        return Result(work.job.id, joined, None, progress.started, progress.seconds)
+        joined = progress.add(work.start, work.rows, kept)
+        return (
+            None if joined is None else Result(work.job.id, joined, None, progress.started, progress.seconds)
+        )
 
-    def _piece(self, work: Work[Job]) -> list[Tensor]:
+    def _inputs(self, work: Work[Job]) -> list[Tensor]:
+        inputs, padding = self._as_sent(work), self.plan.padding
+        return trimming.trim(padding, inputs, work.length) if padding and work.row_lengths else inputs
+
+    def _as_sent(self, work: Work[Job]) -> list[Tensor]:
+        """The work's rows, with whatever padding the caller gave them."""
         job = work.job
+        if not work.is_cut:
+            return job.inputs
         if job.progress is None:
-            rows = merging.count_rows(self.plan, {each.name: each.shape for each in job.inputs})
-            job.progress = Progress(_feeds(job.inputs), rows or 0)
-        return merging.take_rows(self.plan, job.progress.arrays, work.start, work.rows)
+            order = np.argsort(-self._row_lengths(job), kind="stable") if work.row_lengths else None
+            job.progress = Pieces(self.plan, job.inputs, order)
+        progress: Pieces = job.progress
+        return progress.inputs(work.start, work.rows)
+
+    def _row_lengths(self, job: Job) -> Array:
+        """The length at which each row of a trimmed job runs."""
+        padding = self.plan.padding
+        assert padding is not None
+        mask = next(each for each in job.inputs if each.name == padding.mask)
+        lengths = trimming.real_lengths(self.plan, padding, mask.array())
+        sent = mask.shape[padding.input_axes[mask.name]]
+        return trimming.coarsened(lengths, sent) if self._is_on_accelerator else lengths
 
     def _learn(self, signature: Hashable, job: Job) -> _Form:
         axes = self.plan.input_axes
@@ -184,7 +204,10 @@ class Hosted:
         # A request whose lists differ in length is not padded, and merges with others of its shapes.
         if (padding := self.plan.padding) and (length := merging.common_length(padding, shapes)):
             mask_input = list(shapes).index(padding.mask)
-        form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input)
+        may_trim = padding is not None and padding.output_axes.keys().isdisjoint(
+            job.outputs or self.plan.output_axes
+        )
+        form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input, may_trim)
         self._forms[signature] = form
         return form
 

@@ -12,12 +12,13 @@ export function batchingTab(path) {
   const size = h("input", { type: "number", min: 1, placeholder: "By measured cost" });
   const delay = h("input", { type: "number", min: 0, step: "any", required: true });
 
-  function showVerdict({ merging, reason, padding, fixed_batch_size }) {
+  function showVerdict({ merging, reason, padding, padding_reason, trimming, trimming_reason, fixed_batch_size }) {
     refill(
       verdict,
       h("h2", h(`span.state.${merging ? "good" : "waiting"}`), merging ? "Requests are merged" : "Requests are not merged"),
       h("p", `${sentence(reason)}.`),
-      padding && h("p", "Sequences of different lengths are padded to share a run."),
+      merging && h("p", h("b", padding ? "Mixed lengths share a run: " : "Mixed lengths run apart: "), `${padding_reason}.`),
+      padding && h("p", h("b", trimming ? "Callers' padding is skipped: " : "Callers' padding is computed: "), `${trimming_reason}.`),
       fixed_batch_size && h("p", `The model has a fixed batch of ${fixed_batch_size}.`),
     );
   }

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Request, Response
 
+from opserve.runtime.batching import trimming
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Batching, Model
 from opserve.runtime.lifecycle.loading import Version, configured
@@ -24,18 +25,33 @@ class BatchingReport(Batching, frozen=True):
     merging: Annotated[bool, _READ_ONLY] = False
     reason: Annotated[str, _READ_ONLY] = ""
     padding: Annotated[bool, _READ_ONLY] = False
+    padding_reason: Annotated[str, _READ_ONLY] = ""
+    trimming: Annotated[bool, _READ_ONLY] = False
+    trimming_reason: Annotated[str, _READ_ONLY] = ""
     fixed_batch_size: Annotated[int | None, _READ_ONLY] = None
 
 
 def _report(model: Model) -> BatchingReport:
     merging, reason = model.merging()
+    unpadded, untrimmed = trimming.padding_refusal(model), trimming.refusal(model)
     return BatchingReport(
         **msgspec.structs.asdict(model.batching),
         merging=merging,
         reason=reason,
-        padding=merging and model.rows.pads,
+        padding=not unpadded,
+        padding_reason=unpadded or "positions that the mask turns off cannot change an answer",
+        trimming=not untrimmed,
+        trimming_reason=untrimmed or _trimmed_when(model),
         fixed_batch_size=model.rows.fixed_rows,
     )
+
+
+def _trimmed_when(model: Model) -> str:
+    reason = "each row runs at its real length"
+    if kept := model.rows.padding and model.rows.padding.output_axes:
+        names = ", ".join(f"'{name}'" for name in kept)
+        return f"{reason}, unless the request asks for an output with the length axis ({names})"
+    return reason
 
 
 @route("GET", "M/batching", Need.API)

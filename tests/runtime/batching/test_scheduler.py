@@ -1,5 +1,6 @@
 """The scheduler under seeded random traffic, on a fake clock."""
 
+import itertools
 import math
 import random
 from collections import Counter, defaultdict
@@ -54,6 +55,9 @@ def test_every_row_runs_exactly_once_within_the_limits(seed):
                 now,
                 chance.randint(1, 60) if padded else 1,
             )
+            if padded and chance.random() < 0.5:
+                work.row_lengths = sorted(chance.choices(range(1, 61), k=work.rows), reverse=True)
+                work.length = work.row_lengths[0]
             sent[job] = work, work.rows
             scheduler.add(lanes[job], work)
             if chance.random() < 0.03:
@@ -74,6 +78,8 @@ def test_every_row_runs_exactly_once_within_the_limits(seed):
             assert not any(work.dropped for work in batch.pieces)
             assert batch.rows == sum(work.rows for work in batch.pieces)
             assert batch.length == max(work.length for work in batch.pieces)
+            for work in batch.pieces:
+                assert max(work.row_lengths[work.start : work.start + work.rows], default=0) <= work.length
             assert len(jobs) == 1 or (policy.merge and batch.lane.divisible)
             if policy.split or len(jobs) > 1:
                 assert batch.rows <= min(policy.max_rows or math.inf, policy.fixed_rows or math.inf)
@@ -130,14 +136,64 @@ def test_urgent_work_goes_first_but_starves_nobody():
     assert PATIENCE_SECONDS < served < PATIENCE_SECONDS + 0.5
 
 
-@pytest.mark.parametrize(("fixed_seconds", "row_seconds"), [(0.0, 0.001), (0.0, 0.01), (0.2, 0.0001)])
-def test_measured_cost_sets_the_batch_size(fixed_seconds, row_seconds):
-    scheduler = Scheduler()
-    scheduler.add(queue(first_rows=1).lane(0, math.inf, True), Work(0, 100_000, 0.0))
-    rows = [
-        batch.rows for batch, _ in drain(scheduler, lambda batch: fixed_seconds + batch.rows * row_seconds)
-    ][-2]
-    assert rows * row_seconds == pytest.approx(max(SLICE_SECONDS, fixed_seconds), rel=0.3)
+def usual_rows(seconds_of, requests, rows=1):
+    """The batch size that a lane settles on."""
+    scheduler, lane = Scheduler(), queue(first_rows=1).lane(0, math.inf, True)
+    for job in range(requests):
+        scheduler.add(lane, Work(job, rows, 0.0))
+    sizes = [batch.rows for batch, _ in drain(scheduler, lambda batch: seconds_of(batch.rows))]
+    return Counter(sizes[len(sizes) // 2 :]).most_common(1)[0][0]
+
+
+@pytest.mark.parametrize(("fixed_seconds", "row_seconds"), [(0.02, 0.001), (0.2, 0.0001)])
+def test_a_batch_grows_to_its_time_slice_while_rows_get_cheaper(fixed_seconds, row_seconds):
+    rows = usual_rows(lambda rows: fixed_seconds + rows * row_seconds, 1, 100_000)
+    slice_seconds = max(SLICE_SECONDS, 2.2 * fixed_seconds)
+    assert fixed_seconds + rows * row_seconds == pytest.approx(slice_seconds, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_batch_stops_growing_where_rows_get_dearer_despite_noise(seed):
+    chance = random.Random(seed)
+
+    def seconds_of(rows):
+        return rows * (2e-6 if rows <= 512 else 3e-6) * chance.choice([1, 1, 1.02, 1.5, 4])
+
+    assert usual_rows(seconds_of, 16_000, 256) in (256, 512)
+
+
+def test_a_size_that_was_measured_in_a_slow_moment_gets_another_chance():
+    runs = itertools.count()
+    assert (
+        usual_rows(lambda rows: (0.01 + rows * 0.001) * (9 if next(runs) < 40 and rows > 4 else 1), 50_000)
+        > 30
+    )
+
+
+@pytest.mark.parametrize(
+    ("fixed_seconds", "unit_seconds", "most_runs", "most_padding"),
+    [(0.0, 1e-4, 32, 0.12), (0.002, 2e-7, 2, 1.2)],
+)
+def test_trimmed_rows_are_grouped_by_what_a_run_costs(fixed_seconds, unit_seconds, most_runs, most_padding):
+    chance, scheduler = random.Random(0), Scheduler()
+    lane, runs, real, computed = queue().lane(0, math.inf, True, padded=True), 0, 0, 0
+    for job in range(100):
+        lengths = sorted(chance.choices(range(10, 130), k=32), reverse=True)
+        scheduler.add(lane, Work(job, 32, 0.0, lengths[0], row_lengths=lengths))
+        real += sum(lengths)
+        for batch, _ in drain(
+            scheduler, lambda batch: fixed_seconds + batch.rows * batch.length * unit_seconds
+        ):
+            runs, computed = runs + 1, computed + batch.rows * batch.length
+    assert runs / 100 <= most_runs and computed / real - 1 <= most_padding
+
+
+def test_rows_of_one_length_are_gathered_from_several_callers():
+    scheduler, lane = Scheduler(), queue().lane(0, math.inf, True, padded=True)
+    for job in "ab":
+        scheduler.add(lane, Work(job, 3, 0.0, 100, row_lengths=[100, 10, 10]))
+    batches = [(batch.rows, batch.length) for batch, _ in drain(scheduler, lambda _: 0.001)]
+    assert batches == [(2, 100), (4, 10)]
 
 
 def test_a_delay_waits_only_while_the_batch_could_grow():
