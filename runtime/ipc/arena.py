@@ -3,6 +3,7 @@
 import array
 import bisect
 import contextlib
+import ctypes
 import mmap
 import os
 import struct
@@ -27,12 +28,17 @@ _ALIGNMENT = 64
 _REFERENCE = struct.Struct("<QQQ")
 # The places on the board.
 _OVERDUE, _COUNT, _IDS = range(3)
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
 def new_memory() -> Iterator[int]:
     """A descriptor for a new arena. The memory has no name, so it is gone with its last user."""
-    descriptor = os.memfd_create("opserve")
+    # Python as conda-forge builds it has no os.memfd_create.
+    descriptor = _libc.memfd_create(b"opserve", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(descriptor, _ARENA_BYTES)
         yield descriptor

@@ -225,8 +225,9 @@ class Link(asyncio.Protocol):
             try:
                 await self._loop.create_unix_connection(lambda: self, sock=self._open_socket())
                 return
-            except OSError as error:
-                reason = f"the worker of device '{self.device}' cannot be reached: {error.strerror}"
+            except Exception as error:  # Were this task to die, every request would wait for ever.
+                cause = error.strerror if isinstance(error, OSError) else repr(error)
+                reason = f"the worker of device '{self.device}' cannot be reached: {cause}"
             if self.failing_since is None:
                 self.failing_since = time.monotonic()
                 log.error("%s", reason)
