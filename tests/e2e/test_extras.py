@@ -115,7 +115,7 @@ def test_everything_that_the_source_imports_is_declared():
                 imported |= {each.name for each in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
-    outside = {each.partition(".")[0] for each in imported} - {"runtime", "service", *sys.stdlib_module_names}
+    outside = {each.partition(".")[0] for each in imported} - {"opserve", *sys.stdlib_module_names}
     # These two need not be installed here.
     providers = {"cuda": ["cuda-bindings"], "simdjson": ["pysimdjson"]}
     providers |= importlib.metadata.packages_distributions()
