@@ -109,13 +109,14 @@ def test_everything_that_the_source_imports_is_declared():
     extras = [project["optional-dependencies"][each] for each in ("cuda", "grpc", "otel", "s3", "webgpu")]
     declared = {plain(each) for listed in (project["dependencies"], *extras) for each in listed}
     imported = set()
-    for path in (*ROOT.glob("runtime/**/*.py"), *ROOT.glob("service/**/*.py")):
+    for path in ROOT.glob("opserve/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {each.name for each in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
     outside = {each.partition(".")[0] for each in imported} - {"opserve", *sys.stdlib_module_names}
+    assert "numpy" in outside
     # These two need not be installed here.
     providers = {"cuda": ["cuda-bindings"], "simdjson": ["pysimdjson"]}
     providers |= importlib.metadata.packages_distributions()
