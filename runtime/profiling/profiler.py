@@ -90,9 +90,7 @@ class Profiler:
         device = self._device(version, device_name)
         blocks = device.kind in ("cuda", "tensorrt")
         sandbox = self._blocking_sandbox if blocks else self._sandbox
-        measured = await sandbox.call(
-            calls.measure, version.model, device, list(inputs), runs, _MEASURE_SECONDS
-        )
+        measured = await sandbox.call(calls.measure, version.model, device, list(inputs), runs, _MEASURE_SECONDS)
         timing = "device" if blocks else device.timing
         profile = Profile(measured, device.name, timing, "measured")
         self._measured[version] = msgspec.structs.replace(profile, runs=profile.runs[-_KEPT_MEASURED_RUNS:])

@@ -109,7 +109,7 @@ def test_everything_that_the_source_imports_is_declared():
     extras = [project["optional-dependencies"][each] for each in ("cuda", "grpc", "otel", "s3", "webgpu")]
     declared = {plain(each) for listed in (project["dependencies"], *extras) for each in listed}
     imported = set()
-    for path in ROOT.glob("opserve/**/*.py"):
+    for path in (*ROOT.glob("runtime/**/*.py"), *ROOT.glob("service/**/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {each.name for each in node.names}
