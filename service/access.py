@@ -19,7 +19,7 @@ class Need(enum.Enum):
 
 
 def _digest(key: str) -> bytes:
-    # Digests have one length, so the comparison does not even reveal the key's.
+    # All digests have the same length, so comparing them does not reveal the length of the key.
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
@@ -40,7 +40,7 @@ class Access:
         self._own_names = {"localhost", settings.host.lower(), socket.gethostname().lower()}
 
     def check(self, need: Need, headers: Mapping[str, str]) -> None:
-        """For HTTP; header names are in lower case."""
+        """Checks an HTTP request's site and key. Header names must be in lower case."""
         if need is not Need.NOTHING:
             self._check_site(headers)
             self.check_key(need, headers.get("authorization", ""))
@@ -75,11 +75,13 @@ class Access:
         is_own_page = host and origin_parts.netloc == host
         if origin and not is_own_page and origin_parts.hostname not in self._allowed_hosts:
             raise ForbiddenError(f"pages from '{origin[:200]}' may not call this server; see --allowed-hosts")
-        # Images and scripts are fetched without an Origin. A link shows the reply to the user alone.
+        # Browsers fetch images and scripts without an Origin. Following a link is allowed, because only the
+        # user sees the reply.
         is_embedded = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not origin
         if is_embedded and headers.get("sec-fetch-dest") != "document":
             raise ForbiddenError("another site's page may not embed this server's replies")
-        # A page can point its own name at this machine, and pass for the same origin. It cannot know a key.
+        # With DNS rebinding, a page points its own name at this machine and passes the Origin check. An API
+        # key stops that; without one, the Host must be a known name.
         is_browser = origin or headers.get("user-agent", "").startswith("Mozilla/")
         if self._is_loopback or (is_browser and not self._api_key):
             is_known = (

@@ -1,4 +1,4 @@
-"""What one HTTP process listens on. The supervisor and its followers do this alike."""
+"""Starts the HTTP and gRPC listeners of one HTTP process."""
 
 import asyncio
 import functools
@@ -19,7 +19,7 @@ def listen(
     sockets: Sequence[socket.socket],
     stop: asyncio.Event,
 ) -> asyncio.Future[Any]:
-    """Serves HTTP on the first socket, and gRPC on a second. The result ends once they have drained."""
+    """Serves HTTP on the first socket and gRPC on the second, if any. The future ends once both drain."""
     listeners = [Listener(front, app)]
     if len(sockets) > 1:
         from opserve.service.grpc.calls import route

@@ -9,7 +9,7 @@ def configure(log_format: str) -> None:
     renderers: list[structlog.typing.Processor] = (
         [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
         if log_format == "json"
-        # The plain traceback, since the rich one prints local variables: tensors and keys.
+        # Tracebacks are plain, because rich ones print local variables, such as tensors and keys.
         else [
             structlog.dev.ConsoleRenderer(
                 colors=False,
@@ -31,5 +31,4 @@ def configure(log_format: str) -> None:
         )
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    for package in ("opserve",):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("opserve").setLevel(logging.INFO)

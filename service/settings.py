@@ -23,4 +23,4 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     access_log: bool = False
 
     def __repr__(self) -> str:
-        return "Settings(...)"  # It holds the keys.
+        return "Settings(...)"  # The default would show the API and admin keys.

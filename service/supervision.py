@@ -1,4 +1,4 @@
-"""A follower's watch on the supervisor, so that no caller waits for one that has stalled."""
+"""A follower's check that the supervisor still answers, so that no client waits for a stalled one."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from opserve.runtime.ipc.peer import Peer
 from opserve.runtime.ipc.stalls import Limits, StallError, answer_of
 from opserve.service.calls import LeaderCalls
 
-# An HTTP process never sleeps on its loop, but decoding the largest requests keeps it busy for long.
+# An HTTP process never blocks its event loop in a sleep, but decoding a very large request can take long.
 HTTP_PROCESS_LIMITS = Limits(asleep_seconds=10, working_seconds=120)
 
 
@@ -21,7 +21,7 @@ class Supervision:
         self._waits: set[asyncio.Timeout] = set()
 
     async def check(self) -> None:
-        """Called every second."""
+        """Pings the supervisor, and fails all waiting calls if it has stalled. Called every second."""
         try:
             await answer_of(
                 self._supervisor.call(LeaderCalls.dead_reason), lambda: [os.getppid()], HTTP_PROCESS_LIMITS

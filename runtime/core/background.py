@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Background:
-    """Keeps its tasks alive, logs those that fail, and cancels the rest on `stop`."""
+    """Holds background tasks, logs those that fail, and cancels the rest on `stop`."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 class OpserveError(Exception):
-    """A fault of ours. Every message in this family is safe to show to a client."""
+    """The base class, and by itself a fault of the server. Every message is safe to show to a client."""
 
 
 class InvalidError(OpserveError):
@@ -29,7 +29,7 @@ class TooLargeError(OpserveError):
 
 
 class UnavailableError(OpserveError):
-    """Full, draining or still loading: worth another try."""
+    """The server is full, draining or still loading. The caller should try again."""
 
 
 class ShortageError(UnavailableError):
@@ -49,7 +49,7 @@ class StorageFullError(OpserveError):
 
 
 class UnauthenticatedError(OpserveError):
-    """A key is needed and none that is known was given."""
+    """A key is needed, and the caller sent none or a wrong one."""
 
 
 class ForbiddenError(OpserveError):
@@ -81,12 +81,12 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether a system call failed for want of a resource, which says nothing about the file it was for."""
+    """Whether a system call failed because a resource ran out, and not because of the file it was given."""
     return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def as_load_failure(error: BaseException) -> OpserveError:
-    """Like `as_failure`, but also finds a shortage that was reported as a fault of the model."""
+    """Like `as_failure`, but also recognises a shortage that the engine reported as a bad model."""
     if not isinstance(error, UnavailableError | OSError):
         for resource, pattern in _SHORTAGE_TEXTS.items():
             if re.search(pattern, str(error)):
@@ -99,7 +99,7 @@ def out_of(resource: str) -> ShortageError:
 
 
 def as_failure(error: BaseException) -> OpserveError:
-    """What to tell a client about `error`. An unforeseen one is logged, and its text kept back."""
+    """The error to send to a client. An unexpected exception is logged, and its text is not sent."""
     if isinstance(error, OpserveError):
         return error
     if is_disk_full(error):

@@ -38,19 +38,19 @@ def memory_bytes(root: Path = _CGROUPS) -> int:
 
 
 def collect_seldom() -> None:
-    """Called before a process's imports. Neither they nor requests make many cycles."""
+    """Makes garbage collection rare, since imports and requests make few cycles. Call it before imports."""
     gc.set_threshold(20_000)
 
 
 def settle() -> None:
-    """Called by a serving process once start-up is over."""
+    """Tunes memory for serving. Call it once, when start-up is over."""
     gc.freeze()
     release_freed_memory()
     keep_freed_memory(_KEPT_BYTES)
 
 
 def keep_freed_memory(size_bytes: int = (1 << 31) - 1) -> None:
-    """Has the allocator reuse blocks up to this size: getting fresh pages costs more than filling them."""
+    """Makes the allocator reuse freed blocks up to this size, because fresh pages are slow to get."""
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
         tune(_M_MMAP_THRESHOLD, size_bytes)
         tune(_M_TRIM_THRESHOLD, size_bytes)
@@ -63,7 +63,10 @@ def release_freed_memory() -> None:
 
 
 def _limits(root: Path, controller: str, file: str) -> Iterator[list[str]]:
-    """The words of `file` in this process's cgroup and each one above it. No controller means version 2."""
+    """Yields the words of `file` for this process's cgroup and each parent.
+
+    An empty `controller` selects cgroup version 2.
+    """
     for line in _text_of(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
@@ -74,7 +77,7 @@ def _limits(root: Path, controller: str, file: str) -> Iterator[list[str]]:
 
 
 def _text_of(path: Path) -> str:
-    """Empty if there is no such file. A lack of descriptors is raised, or it would pass for no limit."""
+    """The file's text, or "" if it is unreadable. A shortage is raised, so it is not taken for "no limit"."""
     try:
         return path.read_text()
     except OSError as error:

@@ -38,12 +38,12 @@ DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 FLOATS = frozenset({"FP16", "BF16", "FP32", "FP64"})
 
 _LENGTH = struct.Struct("<I")
-# Below this, a copy costs less than making a view.
+# For an array smaller than this, copying the bytes costs less than making a view.
 _COPIED_BYTES = 4096
 
 
 class Tensor(msgspec.Struct, array_like=True, gc=False):
-    """`data` is any flat buffer of bytes: row-major, and for BYTES a length before each string."""
+    """A tensor in binary form. `data` is row-major; for BYTES, each string follows its 4-byte length."""
 
     name: str
     datatype: str
@@ -87,7 +87,7 @@ class Tensor(msgspec.Struct, array_like=True, gc=False):
 
 
 class StoredTensor(Tensor):
-    """A tensor that owns its bytes, and so can be kept, and written as JSON."""
+    """A tensor that owns its bytes, so it can outlive a request and be written as JSON."""
 
     data: bytes
 
@@ -106,7 +106,7 @@ def pack_strings(elements: list[bytes]) -> bytes:
 
 
 def checked_count(name: str, datatype: str, shape: Shape) -> int:
-    """The number of elements that a client's tensor declares, once the declaration is known to be sane."""
+    """Checks a client's datatype and shape, and returns the number of elements."""
     if datatype not in DTYPES:
         raise InvalidError(
             f"input '{name}' has the unknown datatype '{datatype}'; expected one of {', '.join(DTYPES)}"
@@ -126,7 +126,7 @@ def from_binary(name: str, datatype: str, shape: Shape, data: Any) -> Tensor:
     count = checked_count(name, datatype, shape)
     tensor = Tensor(name, datatype, shape, data)
     if datatype == "BYTES":
-        return tensor  # Checked when the worker reads it, which spares a second pass over the strings.
+        return tensor  # The worker checks the strings as it reads them, which saves a pass here.
     expected = count * DTYPES[datatype].itemsize
     if len(data) != expected:
         raise InvalidError(
@@ -148,9 +148,9 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     model_shape: Shape | None = None
     layout: str | None = None
     labels: tuple[str, ...] = ()
-    # Set on the values of a top-k that `adapt` added: the output that holds their classes.
+    # Set on a top-k output that `adapt` added: the name of the output that holds the class indices.
     indices: str | None = None
-    # Left out of the metadata, and of replies unless asked for by name.
+    # A hidden tensor is left out of the metadata, and out of replies unless it is asked for by name.
     hidden: bool = False
 
     def accepts(self, shape: Shape) -> bool:
@@ -178,6 +178,6 @@ def shapes_agree(one: Shape | None, other: Shape | None) -> bool:
 
 
 def carry_sizes(shape: Shape, source: Shape, target: Shape) -> Shape:
-    """`target`, with its variable sizes filled in order from those that `source` has in `shape`."""
+    """Fills the variable sizes of `target`, in order, with the sizes that `shape` gives those of `source`."""
     sizes = (size for size, declared in zip(shape, source, strict=True) if declared == -1)
     return tuple(next(sizes) if declared == -1 else declared for declared in target)

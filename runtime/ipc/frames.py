@@ -1,4 +1,4 @@
-"""Length-prefixed msgpack messages on a stream socket. Nothing that crosses is ever pickled."""
+"""Length-prefixed msgpack messages on a stream socket. Messages are never pickled."""
 
 import functools
 import struct
@@ -48,7 +48,7 @@ class FrameReader:
 
 
 def restore(value: Any, kind: type[T]) -> T:
-    """Gives a decoded value its types back."""
+    """Converts a value that msgpack decoded without a schema to the type `kind`."""
     return msgspec.convert(value, kind, dec_hook=lambda _, text: Path(text))
 
 
@@ -57,7 +57,7 @@ annotations_of = functools.cache(typing.get_type_hints)
 
 
 def invoke(function: Callable[..., T], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> T:
-    """Calls `function` with decoded arguments, typed by its annotations."""
+    """Calls `function`, after converting each decoded argument to its annotated type."""
     kinds = annotations_of(getattr(function, "__func__", function))
     named = dict(zip(kinds, arguments, strict=False)) | dict(keywords)
     return function(**{name: restore(value, kinds[name]) for name, value in named.items()})

@@ -5,12 +5,12 @@ processor time, so it lasts only while messages keep following each other closel
 """
 
 _CLOSE_SECONDS = 0.0004
-# Chance alone seldom brings this many close messages in a row.
+# Polling starts after this many close messages in a row, which random traffic seldom produces.
 _STREAK = 8
 
 
 class Pace:
-    """Whoever polls must yield the core between polls, to any process that has real work."""
+    """Tracks the gaps between messages. A process that polls must yield its core between polls."""
 
     __slots__ = ("_streak", "expected_by")
 
@@ -19,7 +19,7 @@ class Pace:
         self._streak = 0
 
     def note(self, now: float) -> bool:
-        """A message was sent or received. Returns whether to poll for the next, until `expected_by`."""
+        """Records a message, sent or received. Returns whether to poll for the next until `expected_by`."""
         self._streak = self._streak + 1 if now < self.expected_by else 0
         self.expected_by = now + _CLOSE_SECONDS
         return self._streak >= _STREAK

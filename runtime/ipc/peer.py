@@ -17,7 +17,7 @@ R = TypeVar("R")
 Other_co = TypeVar("Other_co", covariant=True)
 
 
-class Call(msgspec.Struct, array_like=True, tag=0):
+class PeerCall(msgspec.Struct, array_like=True, tag=0):
     id: int
     method: str
     arguments: tuple[Any, ...]
@@ -25,13 +25,13 @@ class Call(msgspec.Struct, array_like=True, tag=0):
     is_cancellable: bool = False
 
 
-class Answer(msgspec.Struct, array_like=True, tag=1):
+class PeerAnswer(msgspec.Struct, array_like=True, tag=1):
     id: int
     value: Any = None
     error: errors.PackedError | None = None
 
 
-class Cancel(msgspec.Struct, array_like=True, tag=2):
+class PeerCancel(msgspec.Struct, array_like=True, tag=2):
     id: int
 
 
@@ -40,17 +40,18 @@ class PeerLostError(errors.UnavailableError):
         super().__init__("a process of this server has stopped; try again")
 
 
-decode = msgspec.msgpack.Decoder(Call | Answer | Cancel).decode
+decode = msgspec.msgpack.Decoder(PeerCall | PeerAnswer | PeerCancel).decode
 
 
-def failure(call: Call, error: Exception) -> Answer:
-    return Answer(call.id, error=errors.pack(errors.as_failure(error)))
+def failure(call: PeerCall, error: Exception) -> PeerAnswer:
+    return PeerAnswer(call.id, error=errors.pack(errors.as_failure(error)))
 
 
 class Peer(asyncio.Protocol, Generic[Other_co]):
-    """One end of a connection. The type parameter is the protocol of the methods that the other end has.
+    """One end of a connection between two processes.
 
-    The other end calls the methods of `handler` in turn. Calls start in the order in which they were made.
+    The type parameter lists the methods that this end can call. The other end calls the methods of `handler`.
+    Calls start in the order in which they were made.
     """
 
     def __init__(self, handler: object) -> None:
@@ -70,32 +71,32 @@ class Peer(asyncio.Protocol, Generic[Other_co]):
     def call(
         self, method: Callable[Concatenate[Other_co, P], Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[R]:
-        """The other side finishes the call even if nobody waits for it any more."""
+        """Calls `method` in the other process, which finishes it even if the caller stops waiting."""
         return self.call_by_name(method.__name__, method, args, kwargs)
 
     def call_by_name(
         self, name: str, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> asyncio.Future[Any]:
-        """The answer gets the type that `function` is declared to return."""
-        return self._begin(Call(next(self._ids), name, arguments, keywords), function)
+        """Calls the method `name`, and converts the result to the return type of `function`."""
+        return self._begin(PeerCall(next(self._ids), name, arguments, keywords), function)
 
     async def ask(
         self, method: Callable[Concatenate[Other_co, P], Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        """For a client's work. The other side cancels it once the caller, or its process, has gone."""
+        """Like `call`, but the other process cancels the work if the caller is cancelled or dies."""
         call_id = next(self._ids)
         try:
-            call = Call(call_id, method.__name__, args, kwargs, is_cancellable=True)
+            call = PeerCall(call_id, method.__name__, args, kwargs, is_cancellable=True)
             return cast(R, await self._begin(call, method))
         finally:
             if self._waiting.pop(call_id, None):
-                self._send(Cancel(call_id))
+                self._send(PeerCancel(call_id))
 
     def notify(
         self, method: Callable[Concatenate[Other_co, P], object], /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """A call whose answer is ignored."""
-        self._send(Call(-1, method.__name__, args, kwargs))
+        """Calls `method` in the other process, and ignores its result or error."""
+        self._send(PeerCall(-1, method.__name__, args, kwargs))
 
     def close(self) -> None:
         self._transport.abort()
@@ -106,9 +107,9 @@ class Peer(asyncio.Protocol, Generic[Other_co]):
     def data_received(self, data: bytes) -> None:
         for payload in self._reader.feed(data):
             message = decode(payload)
-            if isinstance(message, Call):
+            if isinstance(message, PeerCall):
                 self._start_serving(message)
-            elif isinstance(message, Cancel):
+            elif isinstance(message, PeerCancel):
                 if task := self._cancellable.get(message.id):
                     task.cancel()
             elif waiting := self._waiting.pop(message.id, None):
@@ -123,7 +124,7 @@ class Peer(asyncio.Protocol, Generic[Other_co]):
         for task in self._cancellable.values():
             task.cancel()
 
-    def _begin(self, call: Call, function: Callable[..., Any]) -> asyncio.Future[Any]:
+    def _begin(self, call: PeerCall, function: Callable[..., Any]) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
         if self.closed.is_set():
             future.set_exception(PeerLostError())
@@ -132,25 +133,25 @@ class Peer(asyncio.Protocol, Generic[Other_co]):
             self._send(call)
         return future
 
-    def _start_serving(self, call: Call) -> None:
+    def _start_serving(self, call: PeerCall) -> None:
         task = self._serving.start(self._serve(call))
         if call.is_cancellable:
             self._cancellable[call.id] = task
             task.add_done_callback(lambda _: self._cancellable.pop(call.id))
 
-    async def _serve(self, call: Call) -> None:
+    async def _serve(self, call: PeerCall) -> None:
         try:
             work = invoke(getattr(self._handler, call.method), call.arguments, call.keywords)
-            self._send(Answer(call.id, await work))
+            self._send(PeerAnswer(call.id, await work))
         except Exception as error:
             self._send(failure(call, error))
 
-    def _send(self, message: Call | Answer | Cancel) -> None:
+    def _send(self, message: PeerCall | PeerAnswer | PeerCancel) -> None:
         if not self._transport.is_closing():
             self._transport.write(frame(message))
 
 
-def _settle(future: asyncio.Future[Any], kind: type, answer: Answer) -> None:
+def _settle(future: asyncio.Future[Any], kind: type, answer: PeerAnswer) -> None:
     if future.done():
         return
     try:

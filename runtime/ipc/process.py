@@ -24,7 +24,8 @@ _END_SECONDS = 5.0
 class Child:
     """A fresh interpreter running `main(connection, *inherited)`, where each argument is a socket.
 
-    It ignores SIGTERM, which systemd sends to every process at once: its parent needs it in order to drain.
+    The child ignores SIGTERM. systemd sends that signal to every process at once, and the parent still needs
+    its children to answer the requests in flight.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Child:
     ) -> None:
         self._connection, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *(each.fileno() for each in inherited)]
-        # The import path is handed down, so a `runtime` folder in the working directory is ignored.
+        # The child gets the parent's import path, so no module in the working directory can shadow one.
         code = (
             f"import signal, sys; signal.signal({signal.SIGTERM:d}, signal.SIG_IGN); "
             f"sys.path[:] = {sys.path!r}; from {__name__} import enter; "
@@ -50,7 +51,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env={**without_keys, **(environment or {})},
-                process_group=0,  # Ctrl-C is for the parent, which then drains.
+                process_group=0,  # Ctrl-C must reach only the parent, which then drains.
             )
             on_failure.pop_all()
         self.pid = self._process.pid
@@ -68,14 +69,13 @@ class Child:
     async def end(self) -> str:
         """Kills the process if it still runs, and says how it ended."""
         self.kill()
-        # Polling needs neither a thread nor a descriptor, and there may be none left.
+        # Polling needs no thread or descriptor, so it works when those have run out.
         for _ in range(int(_END_SECONDS / _POLL_SECONDS)):
             if (code := self._process.poll()) is not None:
                 return describe_exit(code)
             await asyncio.sleep(_POLL_SECONDS)
-        return (
-            "a kill that is still pending"  # It waits in a driver or for a disk. subprocess reaps it later.
-        )
+        # The process is blocked in a driver or on a disk. `subprocess` reaps it later.
+        return "a kill that is still pending"
 
 
 def describe_exit(code: int) -> str:
@@ -102,7 +102,7 @@ def die_with(parent: int) -> None:
 
 
 def private_listener() -> socket.socket:
-    """A listening socket with no file to leave behind. Check who connects with `is_same_user`."""
+    """A listening socket with an abstract address, so no file. Check each client with `is_same_user`."""
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0opserve-{secrets.token_hex(16)}")
     listener.listen(1024)

@@ -45,16 +45,18 @@ class Sandbox:
         """The template imports the module `preloaded`. `seconds` is the time limit of each call."""
         self._scratch, self._seconds = work, seconds
         self._environment = {"TMPDIR": str(work.root), _PRELOADED: preloaded, **(environment or {})}
-        # By function. A slow volume looks like a stall, so each stall doubles the next call's allowance.
+        # By function name: how long its next call may sleep. Each stall doubles that, because a slow volume
+        # looks like a stall.
         self._asleep_seconds: dict[str, float] = {}
         self._slots = asyncio.Semaphore(concurrency)
         self._idle: list[tuple[Child, peer.Peer[Any], asyncio.TimerHandle]] = []
         self._background = Background()
 
     async def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Raises CrashError if its process dies, DeadlineError if it is slow.
+        """Runs `function` in a new process, and returns its result.
 
-        A failure that the function's input did not cause is an UnavailableError.
+        Raises CrashError if the process dies, DeadlineError if it passes the time limit, and UnavailableError
+        for a failure that the arguments did not cause.
         """
         async with self._slots:
             with contextlib.suppress(errors.ShortageError):  # The call may not need the files that are lost.
@@ -71,7 +73,7 @@ class Sandbox:
                 raise
 
     async def prepare(self) -> None:
-        """Starts a template ahead of need."""
+        """Starts a template process now, so that the first call need not wait for the imports."""
         self._keep(*await self._take())
 
     async def stop(self) -> None:
@@ -95,7 +97,7 @@ class Sandbox:
             self._asleep_seconds[name] = 2 * limits.asleep_seconds
             raise errors.UnavailableError(f"the process that reads the model {error}; try again") from None
         finally:
-            # A new template may have the descriptors or threads that this one lacked.
+            # A template that stalled or ran out of descriptors or threads is not used again.
             if answer.cancelled() or isinstance(answer.exception(), errors.UnavailableError):
                 self._background.start(child.end())
             else:
@@ -132,7 +134,7 @@ def serve(connection: socket.socket) -> None:
     reader = FrameReader()
     while chunk := connection.recv(1 << 20):
         for payload in reader.feed(chunk):
-            call = msgspec.msgpack.decode(payload, type=peer.Call)
+            call = msgspec.msgpack.decode(payload, type=peer.PeerCall)
             try:
                 answer = _answer_in_fork(call)
             except (OSError, RuntimeError) as error:
@@ -140,7 +142,7 @@ def serve(connection: socket.socket) -> None:
             connection.sendall(answer)
 
 
-def _answer_in_fork(call: peer.Call) -> bytes | bytearray:
+def _answer_in_fork(call: peer.PeerCall) -> bytes | bytearray:
     template = os.getpid()
     ours, theirs = os.pipe()
     if not (pid := os.fork()):
@@ -161,7 +163,7 @@ def _answer_in_fork(call: peer.Call) -> bytes | bytearray:
 
 
 def _check_threads() -> None:
-    """Raises if a fork could not have started its threads, which makes the engine abort."""
+    """Raises if threads have run out. The engine aborts then, and the model must not get the blame."""
     done = threading.Event()
     threads = [threading.Thread(target=done.wait) for _ in range(host.cpu_count() + 1)]
     try:
@@ -173,12 +175,12 @@ def _check_threads() -> None:
             thread.join()
 
 
-def _answer(call: peer.Call) -> bytearray:
+def _answer(call: peer.PeerCall) -> bytearray:
     try:
         limit = host.memory_bytes()
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
-        return frame(peer.Answer(call.id, invoke(resolve(call.method), call.arguments, call.keywords)))
+        return frame(peer.PeerAnswer(call.id, invoke(resolve(call.method), call.arguments, call.keywords)))
     except Exception as error:
         return frame(peer.failure(call, errors.as_load_failure(error)))

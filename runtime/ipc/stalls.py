@@ -1,4 +1,4 @@
-"""Tells a stalled process from one that is busy, or that a loaded host gives few turns."""
+"""Tells a stalled process from one that is busy, or that is waiting for a core on a loaded host."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ from opserve.runtime.core.errors import UnavailableError
 T = TypeVar("T")
 
 TICK_SECONDS = 1.0
-# Debuggers and profilers stop a process for a moment only.
+# This is longer than a debugger or a profiler stops a process.
 _STOPPED_SECONDS = 3.0
 _STOPPED_STATES = {"T", "t"}
-# Timers and heartbeats use less of a core than this.
+# A process that uses less of a core than this counts as asleep: only its timers and heartbeats run.
 _WORKING_SHARE = 0.025
 # A process that waits for a core or a disk is charged as if it used this much of a core.
 _WAITING_SHARE = 0.1
@@ -23,24 +23,25 @@ _CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class StallError(UnavailableError):
-    """The message says how the process spent its silence, and follows the process's name."""
+    """A process has stalled. The message completes a sentence that begins with the process's name."""
 
 
 class Limits(NamedTuple):
-    """How long a process may owe an answer: while it sleeps, and in the processor time that it uses."""
+    """How long a process may sleep, and how much processor time it may use, before it must answer."""
 
     asleep_seconds: float
     working_seconds: float
 
 
-# Imports may come from a slow volume.
+# The limits for a starting process are generous, because its imports may come from a slow volume.
 START_LIMITS = Limits(asleep_seconds=60, working_seconds=120)
 
 
 class Silence:
-    """Accounts for the time in which one answer is owed.
+    """Adds up how long a process is stopped, asleep or working while one answer is awaited.
 
-    Time is counted in ticks, so a pause of the whole machine, or of the observer, counts against nobody.
+    Time is counted in ticks, not by the clock, so a pause of the whole machine or of the observer is not
+    blamed on the process.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -52,7 +53,7 @@ class Silence:
         """Raises StallError once a limit is passed. `pids` are the processes that work on the answer."""
         try:
             states, used = _activity(pids)
-        except OSError:  # No descriptor is left to look with, or a thread has just ended.
+        except OSError:  # Descriptors have run out, or a thread has just ended.
             states, used = {"R"}, self._used or 0.0
         spent, self._used = 0.0 if self._used is None else used - self._used, used
         if states & _STOPPED_STATES:
@@ -88,7 +89,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def _activity(pids: Iterable[int]) -> tuple[set[str], float]:
-    """The states of all their threads, and the processor seconds that they have used."""
+    """The states of the processes' threads, and the processor seconds that the processes have used."""
     states, ticks = set(), 0
     for pid in pids:
         ticks += sum(map(int, _stat(f"/proc/{pid}")[11:13]))

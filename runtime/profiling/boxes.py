@@ -1,4 +1,4 @@
-"""Decides what a picture of a plan shows: the slow nodes one by one, and the runs between them folded."""
+"""Chooses the boxes of a plan's picture: one for each slow node, and one for each stretch of cheap nodes."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opserve.runtime.profiling.report import Report, duration_text
 
-# Up to this many tasks, none is folded.
+# A plan with at most this many tasks gets a box for each.
 MAX_UNFOLDED = 64
 _HOT_TASKS = 40
 _HOT_OVER_MEAN = 1.5
@@ -17,7 +17,7 @@ _END_COLOR = "#dbe9fb"
 
 
 class Box(NamedTuple):
-    """`kind` is input, output, task or folded. Its texts are untrusted."""
+    """One box. `kind` is input, output, task or folded. The texts come from the model, so escape them."""
 
     kind: str
     title: str
@@ -37,7 +37,7 @@ def heat_color(share: float, hottest: float) -> str:
 def timed_tasks(plan: Report, summary: Report) -> list[Report]:
     """The plan's tasks with `seconds` per run, `share` and `color`."""
     measured = {(node["name"], node["op_type"]): node for node in summary["nodes"]}
-    # Unnamed nodes of different subgraphs can bear one name; the profiler cannot tell them apart.
+    # Unnamed nodes in different subgraphs can get the same name. They share the time measured under it.
     namesakes = Counter((task["name"], task["op_type"]) for task in plan["tasks"])
     tasks = []
     for task in plan["tasks"]:
@@ -70,7 +70,7 @@ def boxes_and_edges(plan: Report, summary: Report) -> tuple[list[Box], list[tupl
     for group in _groups(tasks):
         box_of_task.update({task["id"]: len(boxes) for task in group})
         reads = [name for task in group for name in task["inputs"]]
-        # A compiled graph names no tensors; its first task takes the inputs.
+        # A graph that a provider compiled names no tensors, so all inputs are drawn into its first task.
         hidden = group[0]["id"] == 0 and not group[0]["outputs"]
         add(_task_box(group, hottest), group, list(box_of_input) if hidden else reads)
     for ends in _ends(plan["outputs"]):
@@ -84,13 +84,13 @@ def _ends(ends: list[Report]) -> list[list[Report]]:
 
 
 def _groups(tasks: list[Report]) -> Iterator[list[Report]]:
-    """Each group is a run of consecutive tasks, which keeps the folded graph acyclic."""
+    """Groups the tasks into boxes. Only consecutive tasks share a box, which keeps the picture acyclic."""
     if len(tasks) <= MAX_UNFOLDED:
         yield from ([task] for task in tasks)
         return
     slowest = sorted(tasks, key=lambda task: -task["share"])[:_HOT_TASKS]
     alone = {task["id"] for task in slowest if task["share"] > _HOT_OVER_MEAN / len(tasks)}
-    # Where few tasks stand out, the rest still show as several boxes.
+    # Limiting a group's length gives several boxes even when no task stands out.
     longest = math.ceil(len(tasks) / max(_HOT_TASKS - len(alone), 8))
     run: list[Report] = []
     for task in tasks:

@@ -12,10 +12,10 @@ _NO_CHANGE = dict.fromkeys(("seconds", "baseline_seconds", "change_seconds", "ra
 
 
 def compare(profile: Profile, baseline: Profile) -> Report:
-    """Op by op, the largest change first. All times and calls are per run.
+    """Compares two profiles by op type, the largest change first. All times and calls are per run.
 
-    `ratio` is this time over the baseline's, or None where the baseline spent none. Where no runs are
-    alike, `declined` says why, and there are no figures.
+    `ratio` is the profile's time over the baseline's, or None if the baseline spent none. If no runs have
+    equal input shapes, `declined` gives the reason and there are no figures.
     """
     pairs = _like_runs(profile.runs, baseline.runs) if profile.timing == baseline.timing else []
     ours, theirs = summarize([run for run, _ in pairs]), summarize([run for _, run in pairs])
@@ -59,7 +59,7 @@ def _like_runs(runs: Sequence[RunTrace], baseline: Sequence[RunTrace]) -> list[t
 
 
 def _work(run: RunTrace) -> tuple[Shape, ...]:
-    """A run's input shapes. Another version may rename its inputs, or take images in another layout."""
+    """A run's input shapes, without the names and image layouts, which may differ between versions."""
     return tuple(
         (shape[0], *sorted(shape[1:])) if len(shape) >= _IMAGE_RANK else shape
         for _, shape in sorted(run.input_shapes.items())

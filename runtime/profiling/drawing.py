@@ -43,7 +43,7 @@ def graph_dot(plan: Report, summary: Report) -> str:
 
 
 def graph_svg(plan: Report, summary: Report) -> str:
-    """Holds no script, style sheet or link, so it is safe inside a page."""
+    """Draws the plan. The SVG has no script, style sheet or link, so a page can embed it safely."""
     boxes, edges = boxes_and_edges(plan, summary)
     placed = place([_width(box) for box in boxes], edges)
     width = round(max(placed.width + 2 * _MARGIN, _MIN_WIDTH))
@@ -132,7 +132,7 @@ def _box(box: Box, centre: float, top: int) -> str:
 
 
 def _detail(box: Box, length: int) -> str:
-    """Node names differ at their ends, so those lose their beginnings."""
+    """Shortens a box's second line. A node's name keeps its end, which is where names differ."""
     return _fitted(box.detail[::-1], length)[::-1] if box.kind == "task" else _fitted(box.detail, length)
 
 
@@ -142,7 +142,7 @@ def _fitted(text: str, length: int) -> str:
 
 
 def _printable(text: str) -> str:
-    """Control characters are errors in XML, and Graphviz refuses very long strings."""
+    """Replaces control characters, which XML forbids, and cuts long text, which Graphviz refuses."""
     return "".join(each if each.isprintable() or each == "\n" else "\ufffd" for each in text[:1500])
 
 
@@ -151,5 +151,5 @@ def _markup(text: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """Graphviz reads entities and backslash codes in its strings."""
+    """Quotes `text` for DOT, escaping the entities and backslash codes that Graphviz would interpret."""
     return '"' + _markup(text).replace("&#x27;", "'").replace("\\", "\\\\").replace("\n", "\\n") + '"'

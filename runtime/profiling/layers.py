@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 _MAX_ROW_BOXES = 5
 _BOX_GAP = 14
-_LANE_WIDTH = 2
+_PASSAGE_WIDTH = 2
 _SWEEPS = 6
 
-# A box in its row, or the lane in which that box's edges pass a later row: (box, row).
+# (box, row): the place of a box in its own row, or of the gap through which its edges pass a later row.
 _Slot = tuple[int, int]
 
 
@@ -19,13 +19,13 @@ class Placement(NamedTuple):
     rows: list[int]
     # The centre of every slot.
     x: dict[_Slot, float]
-    # From a slot to one in the next row.
+    # Each link joins a slot to a slot in the next row.
     links: list[tuple[_Slot, _Slot]]
     width: float
 
 
 def place(widths: Sequence[float], edges: Sequence[tuple[int, int]]) -> Placement:
-    """Boxes are numbered in topological order. Long edges from one box share a lane until they part."""
+    """Places boxes, numbered in topological order. A box's long edges run together until they part."""
     rows = _rows(len(widths), edges)
     links = sorted(
         {
@@ -34,7 +34,7 @@ def place(widths: Sequence[float], edges: Sequence[tuple[int, int]]) -> Placemen
             for row in range(rows[source], rows[target])
         }
     )
-    width = {slot: float(_LANE_WIDTH) for link in links for slot in link}
+    width = {slot: float(_PASSAGE_WIDTH) for link in links for slot in link}
     width.update({(box, row): widths[box] for box, row in enumerate(rows)})
     above: dict[_Slot, list[_Slot]] = {slot: [] for slot in width}
     below: dict[_Slot, list[_Slot]] = {slot: [] for slot in width}
@@ -45,7 +45,7 @@ def place(widths: Sequence[float], edges: Sequence[tuple[int, int]]) -> Placemen
     for slot in sorted(width):
         layers[slot[1]].append(slot)
 
-    # No row may stray beyond the fullest one, or a long graph would drift sideways.
+    # Every row stays within the width of the fullest row, or a long graph would drift sideways.
     room = max(sum(width[slot] + _BOX_GAP for slot in layer) for layer in layers)
     x = dict.fromkeys(width, 0.0)
     for sweep in range(_SWEEPS + 1):
@@ -88,15 +88,15 @@ def _wanted(slot: _Slot, neighbours: list[_Slot], x: dict[_Slot, float]) -> floa
 
 
 def _spread(wanted: list[float], widths: list[float], room: float) -> list[float]:
-    """The nearest centres that keep the order and do not overlap, by pooling neighbours that collide."""
+    """The centres nearest to `wanted` that keep the order and do not overlap. Colliding slots move as one."""
     if not widths:
         return []
     gaps = ((left + right) / 2 + _BOX_GAP for left, right in itertools.pairwise(widths))
     offsets = [0.0, *itertools.accumulate(gaps)]
     pools: list[tuple[float, float, int]] = []
     for centre, offset, width in zip(wanted, offsets, widths, strict=True):
-        # Boxes weigh more than lanes, so that a chain of them stays straight and lanes bend around it.
-        mean, weight, size = centre - offset, 1.0 if width <= _LANE_WIDTH else 1000.0, 1
+        # Boxes weigh more than gaps, so that a chain of boxes stays straight and passing edges bend.
+        mean, weight, size = centre - offset, 1.0 if width <= _PASSAGE_WIDTH else 1000.0, 1
         while pools and pools[-1][0] > mean:
             other_mean, other_weight, other_size = pools.pop()
             mean = (mean * weight + other_mean * other_weight) / (weight + other_weight)

@@ -11,7 +11,7 @@ from opserve.runtime.serving import pipelines
 
 
 def chained_runs(steps: Sequence[tuple[str, list[RunTrace]]]) -> list[RunTrace]:
-    """Runs of a pipeline, put together from runs of its steps. Each node's name begins with its model's."""
+    """Joins the steps' runs end to end, as runs of the pipeline. Node names get their model as a prefix."""
     runs, sampled = [], [(model, own) for model, own in steps if own]
     for parts in zip(*(own for _, own in sampled), strict=False):
         run = RunTrace(0, 0, parts[0].rows, [])

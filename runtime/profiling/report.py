@@ -9,7 +9,7 @@ from opserve.runtime.core.tensors import TensorSpec, is_fixed
 from opserve.runtime.core.traces import NodeTime, RunTrace
 
 Report = dict[str, Any]
-# Samples of the requests that the server answered, or runs that were made only to be profiled.
+# "live" runs were sampled from served requests. "measured" runs were made only to be profiled.
 Source = Literal["live", "measured"]
 
 _LAYOUT_OPS = frozenset({"ReorderInput", "ReorderOutput", "Transpose", "Reformat"})
@@ -18,7 +18,7 @@ _NODE_TRACK, _SUM_TRACK = 1, 2
 
 
 class Profile(msgspec.Struct):
-    """`timing` is "compute", or on an accelerator "launch" or "device"."""
+    """The profiled runs of one version. `timing` is "compute", or on an accelerator "launch" or "device"."""
 
     runs: list[RunTrace]
     device: str
@@ -51,10 +51,11 @@ def duration_text(seconds: float) -> str:
 def summarize(
     runs: Sequence[RunTrace], origins: Mapping[str, list[str]] | None = None, source: Source = "live"
 ) -> Report:
-    """`calls`, `seconds` and `run_seconds` are totals over the runs, and `batch_rows` is their mean size.
+    """Totals the runs by op type and by node.
 
-    Shares are of the time spent in nodes, and shapes are those of a node's latest call.
-    `origins` gives, by node name, the nodes of the uploaded file that it stands for.
+    `calls`, `seconds` and `run_seconds` are sums over the runs, and `batch_rows` is their mean size. Shares
+    are of the time spent in nodes, and shapes are those of a node's latest call. `origins` maps a node's name
+    to the nodes of the uploaded file that it replaces.
     """
     by_op: dict[str, list[NodeTime]] = {}
     by_node: dict[tuple[str, str, str], list[NodeTime]] = {}
@@ -109,7 +110,7 @@ def chrome_trace(runs: Sequence[RunTrace]) -> Report:
     ]
     free_us = 0
     for run in runs:
-        # Each sampling window has its own clock, so a later run can bear an earlier time.
+        # Each profile window has its own clock, so a later run can have an earlier timestamp.
         start_us = max(run.start_us, free_us)
         free_us = start_us + run.duration_us + 1
         events.append(_slice("run", "run", _NODE_TRACK, start_us, run.duration_us, {"batch_rows": run.rows}))
@@ -122,7 +123,8 @@ def _node_slices(nodes: list[NodeTime], shift_us: int) -> Iterator[Report]:
     for node in nodes:
         track, start_us, duration_us = _NODE_TRACK, node.start_us + shift_us, node.duration_us
         if node.calls > 1:
-            # Sums overlap in time, which a viewer refuses, so they lie end to end on their own track.
+            # The summed calls of a loop's nodes would overlap, which viewers refuse. They are laid end to end
+            # on a track of their own.
             track, start_us, duration_us = _SUM_TRACK, max(start_us, sums_end_us), node.self_us
             sums_end_us = start_us + duration_us
         details = {

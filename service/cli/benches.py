@@ -72,7 +72,10 @@ def show(
 def _bodies(
     target: Target, example: Request, sizes: Sequence[int], as_json: bool
 ) -> tuple[dict[int | None, tuple[bytes, dict[str, str]]], list[str]]:
-    """A request for each size that the model takes, or else the example as it is; and notes on the rest."""
+    """Builds a request for each batch size that the model accepts, and a note for each that it refuses.
+
+    If no size works, the example is used as it is, under the key None.
+    """
 
     def tried(request: Request) -> tuple[bytes, dict[str, str]]:
         body, headers = (encoding.encode_request(request), {}) if as_json else inputs.binary_body(request)
@@ -94,19 +97,19 @@ def _bodies(
 
 
 def _with_rows(tensor: Tensor, declared: list[int], rows: int) -> Tensor:
-    """Repeats or cuts the first variable axis: a recurrent state has its batch second."""
+    """Resizes the first variable axis to `rows`. That is not always axis 0: a recurrent state uses axis 1."""
     if -1 not in declared or len(tensor.shape) <= (axis := declared.index(-1)) or not tensor.shape[axis]:
         return tensor
     return Tensor.of(tensor.name, tensor.array().take(range(rows), axis, mode="wrap"))
 
 
 def _counts(target: Target) -> Any:
-    """The rows and the runs so far."""
+    """The numbers of rows and of runs that the server has counted for the model."""
     stats = target.client.json("GET", f"{target.path}/stats")["model_stats"][0]
     return np.array([stats["inference_count"], stats["execution_count"]])
 
 
-def _row(size: int | None, concurrency: int, outcome: load.Outcome, counts: Any) -> list[str]:
+def _row(size: int | None, concurrency: int, outcome: load.LoadResult, counts: Any) -> list[str]:
     rate, (rows, runs) = len(outcome.latencies) / outcome.seconds, counts
     latencies = map(duration_text, np.percentile(outcome.latencies, [50, 90, 99])) if rate else "---"
     return [

@@ -1,4 +1,4 @@
-"""Calls a server, and turns every way in which that can fail into one line."""
+"""The commands' HTTP client. Every failure becomes an error of one line."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from opserve.runtime.core.errors import InvalidError, OpserveError, UnavailableE
 class Address:
     url: str
     key: str
-    # Whether it was named on the command line.
+    # Whether the user gave the address on the command line.
     is_typed: bool = False
 
 
@@ -41,7 +41,7 @@ class Client:
         self._http = httpx.Client(
             base_url=self.url,
             headers=self.headers,
-            # Loading and quantizing take as long as they take; the server has its own limits.
+            # Loading and quantizing can take very long, and the server has its own time limits.
             timeout=httpx.Timeout(None, connect=10),
             # With a transport of its own, httpx ignores the proxy variables and still honours SSL_CERT_FILE.
             transport=httpx.HTTPTransport() if _is_local(self.url.host) else None,

@@ -144,7 +144,7 @@ def _address(context: typer.Context) -> "Address":
 
     given = context.params
     url, host = given["url"], {"0.0.0.0": _HOST, "::": "::1"}.get(given["host"], given["host"])
-    # What is typed beats what the environment says.
+    # An option on the command line overrides the environment.
     if not url or (not is_typed("url") and (is_typed("host") or is_typed("port"))):
         url = f"http://{f'[{host}]' if ':' in host else host}:{given['port']}"
     key = (given["admin_key"] or given["api_key"] or "").strip()

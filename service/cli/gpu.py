@@ -1,4 +1,4 @@
-"""`opserve install-gpu`. Both builds of onnxruntime own the same files, so one must go first."""
+"""`opserve install-gpu`. Both builds of onnxruntime own the same files, so the CPU build is removed first."""
 
 import os
 import shlex
@@ -18,7 +18,7 @@ _UNCHANGED, _REPEAT = "nothing was removed", "run 'opserve install-gpu' again on
 
 
 def install(dry_run: bool) -> None:
-    # The downloads are kept in a cache of their own, whatever the environment says about caches.
+    # uv must keep its downloads in a cache between steps, even if the environment turns caching off.
     environment = {name: value for name, value in os.environ.items() if name != "UV_NO_CACHE"}
     with tempfile.TemporaryDirectory(prefix="opserve-gpu-") as folder:
         for step, command in _steps(folder).items():
@@ -50,7 +50,7 @@ def _steps(folder: str) -> dict[str, list[str]]:
     check = {"Check": [sys.executable, "-P", "-c", _CHECK]}
     if _CPU not in present and (not present or _is_whole()):
         return {"Install": [*add, *_PACKAGES], **check}
-    # Removing one build takes the other's files with it, so a GPU build beside the CPU's goes too.
+    # Removing the CPU build deletes files of an installed GPU build too, so both are removed.
     return {
         "Download": [*download, *_PACKAGES],
         "Remove": [*remove, *present],
@@ -60,6 +60,6 @@ def _steps(folder: str) -> dict[str, list[str]]:
 
 
 def _is_whole() -> bool:
-    """Uninstalling the CPU build by hand leaves the GPU build listed, but without its files."""
+    """Whether onnxruntime's files exist. Uninstalling the CPU build by hand deletes the GPU build's too."""
     found = util.find_spec(_CPU)
     return bool(found and found.origin)

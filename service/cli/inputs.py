@@ -68,7 +68,7 @@ def _arrays(path: Path, specs: Sequence[Any]) -> dict[str, Array]:
 
 
 def _cast(name: str, array: Array, datatype: str) -> Array:
-    """numpy makes 64-bit values unless told otherwise, so widths are converted. Kinds are not."""
+    """Converts to the model's width, since numpy defaults to 64 bits. Floats never become integers."""
     wanted, kind = DTYPES[datatype], array.dtype.kind
     if kind == "U" and datatype == "BYTES":
         return array
@@ -81,7 +81,7 @@ def _cast(name: str, array: Array, datatype: str) -> Array:
 
 
 def _split(arrays: dict[str, Array], specs: Sequence[Any]) -> list[Request]:
-    """One request, unless the arrays have an extra first axis or a multiple of a fixed batch."""
+    """Splits arrays into several requests if they have an extra first axis or a multiple of a fixed batch."""
     shapes = {spec["name"]: spec["shape"] for spec in specs}
 
     def pieces(array: Array, shape: list[int]) -> list[Array]:

@@ -16,7 +16,7 @@ _GRACE_SECONDS = 600
 
 
 @dataclass
-class Outcome:
+class LoadResult:
     latencies: "array[float]" = field(default_factory=lambda: array("d"))
     failures: int = 0
     first_failure: str = ""
@@ -32,7 +32,7 @@ class Outcome:
 
 def generate(
     url: httpx.URL, path: str, headers: dict[str, str], body: bytes, concurrency: int, seconds: float
-) -> Outcome:
+) -> LoadResult:
     """Keeps `concurrency` POST requests in flight for `seconds`, then waits for their replies."""
     fields = {"host": url.netloc.decode(), "content-length": str(len(body)), **headers}
     lines = [f"POST {url.raw_path.decode().rstrip('/')}{path} HTTP/1.1", *map(": ".join, fields.items())]
@@ -44,15 +44,15 @@ def generate(
         raise UnavailableError(f"cannot open {concurrency} connections to {url}: {error}") from None
 
 
-async def _run(url: httpx.URL, request: bytes, concurrency: int, seconds: float) -> Outcome:
-    loop, outcome, is_tls = asyncio.get_running_loop(), Outcome(), url.scheme == "https"
+async def _run(url: httpx.URL, request: bytes, concurrency: int, seconds: float) -> LoadResult:
+    loop, outcome, is_tls = asyncio.get_running_loop(), LoadResult(), url.scheme == "https"
     port = url.port or (443 if is_tls else 80)
-    callers = [
-        (await loop.create_connection(lambda: _Caller(request, outcome), url.host, port, ssl=is_tls or None))[
-            1
-        ]
-        for _ in range(concurrency)
-    ]
+    callers = []
+    for _ in range(concurrency):
+        _, caller = await loop.create_connection(
+            lambda: _Caller(request, outcome), url.host, port, ssl=is_tls or None
+        )
+        callers.append(caller)
     started, cpu_started = time.perf_counter(), time.process_time()
     for caller in callers:
         caller.begin(started + seconds)
@@ -65,7 +65,7 @@ async def _run(url: httpx.URL, request: bytes, concurrency: int, seconds: float)
 class _Caller(asyncio.Protocol):
     """One connection, which sends the next request as soon as a reply is complete."""
 
-    def __init__(self, request: bytes, outcome: Outcome) -> None:
+    def __init__(self, request: bytes, outcome: LoadResult) -> None:
         self._request, self._outcome = request, outcome
         self._parser = httptools.HttpResponseParser(self)
         self._sent_at = self._deadline = 0.0

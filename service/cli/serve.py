@@ -69,7 +69,7 @@ def serve(
         int | None, _size_option("--memory-budget", "For the open models of each device, such as 4GB.")
     ] = None,
     reduced_precision: Annotated[
-        bool, option("--reduced-precision", "Allow TF32 on CUDA, and FP16 on TensorRT and CANN.")
+        bool, option("--reduced-precision", "Allow TF32 on CUDA and TensorRT, and FP16 on TensorRT and CANN.")
     ] = False,
     no_profiling: Annotated[
         bool, option("--no-profiling", "Take no per-op samples of live traffic.")
@@ -155,7 +155,7 @@ def serve(
 
 
 def _devices(text: str) -> tuple[str, ...]:
-    """`gpu` becomes the accelerators' names. So unlike `auto`, it stops the start if one of them fails."""
+    """Parses --devices. `gpu` expands to the cards' names, so that a failing card stops the start."""
     if text.strip().lower() != "gpu":
         return tuple(text.split(","))
     from opserve.runtime.engines import discovery
@@ -170,7 +170,7 @@ def _given(**values: Any) -> dict[str, Any]:
 
 
 def _key(name: str, text: str | None) -> str | None:
-    """A key read from a file often ends in a line break, which no header could carry."""
+    """Checks and strips a key. One read from a file often ends in a line break, which no header can carry."""
     if text is not None and not (text.strip() and text.strip().isascii() and text.strip().isprintable()):
         raise InvalidError(f"{name} must be printable ASCII, and not empty")
     return text and text.strip()

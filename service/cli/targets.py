@@ -21,7 +21,7 @@ from opserve.runtime.ipc.process import describe_exit, die_with
 from opserve.service.cli import terminal, uploads
 from opserve.service.cli.client import Address, Client, model_path
 
-# A private server takes these from the environment, and none that say where it listens or what it serves.
+# The environment variables that a private server inherits. None sets where it listens or what it serves.
 _INHERITED = re.compile(
     "(?!OPSERVE_).*|OPSERVE_(REDUCED_PRECISION|RUN_TIMEOUT|HTTP_WORKERS|MEMORY_BUDGET|MAX_.*)"
 )
@@ -64,7 +64,7 @@ def opened(model: str, address: Address, devices: str, baseline: str | None = No
 
 
 def check_destination(path: Path | None) -> None:
-    """Fails now rather than after the work."""
+    """Checks that `path` can be written, so that the command fails before its work and not after."""
     if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
         raise InvalidError(f"cannot write '{path}': expected a file's name in a writable folder")
 
@@ -73,12 +73,15 @@ def _is_file(model: str, address: Address) -> bool:
     is_path = "/" in model or bool(uploads.SUFFIXES.search(model))
     if not model or (is_path and not os.path.exists(model)):
         raise InvalidError(f"'{model}' does not exist")
-    # A served model often has a namesake in the working directory.
+    # A served model often has the name of a local file or folder. A typed address selects the served one.
     return is_path or (os.path.exists(model) and not address.is_typed)
 
 
 def _exit_in_order(received: int, _: object) -> None:
-    """Raises, so that the clean-up runs; but not in a protocol's callback, where uvloop swallows it."""
+    """Exits by raising SystemExit, so that clean-up runs.
+
+    Inside an event loop the exit is scheduled, because uvloop swallows exceptions from protocol callbacks.
+    """
     try:
         asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + received)
     except RuntimeError:

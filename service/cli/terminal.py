@@ -1,4 +1,4 @@
-"""Tables on standard output, progress on standard error. No text is ever taken for markup or an escape."""
+"""Tables on standard output, progress on standard error. Text is never read as markup or escape codes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from rich.text import Text
 _out = Console(markup=False, emoji=False, highlight=False)
 _err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 if not _out.is_terminal:
-    _out.width = 200  # A file or a pipe has no edge to wrap at.
+    _out.width = 200  # Lines need not wrap in a file or a pipe.
 
 
 def printable(text: str) -> str:

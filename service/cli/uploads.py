@@ -36,12 +36,12 @@ def push(address: Address, source: Path, name: str | None) -> None:
 
 
 def name_of(source: Path) -> str:
-    """The file's name, without what a model's name cannot hold."""
+    """The model name for a file: its stem, without the characters that names may not have."""
     return names.from_text(SUFFIXES.sub("", Path(os.path.abspath(source)).name))
 
 
 def upload(client: Client, source: Path, name: str) -> Any:
-    """Returns the new version's metadata."""
+    """Uploads a file or folder as the next version of `name`, and returns that version's metadata."""
     members = _folder_files(source) if source.is_dir() else _model_files(source)
     parts: list[bytes | Path] = _tar_parts(members) if members else [source]
     size = sum(len(part) if isinstance(part, bytes) else part.stat().st_size for part in parts)
@@ -58,7 +58,7 @@ def upload(client: Client, source: Path, name: str) -> Any:
 
 
 def _folder_files(folder: Path) -> dict[str, Path]:
-    """Hidden files, such as .git, are left out. Links are followed: a hub's cache is made of them."""
+    """A folder's files, except hidden ones. Links are followed, because hubs' caches consist of links."""
     files: dict[str, Path] = {}
     for parent, folders, filenames in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name[0] != "."]
@@ -70,18 +70,18 @@ def _folder_files(folder: Path) -> dict[str, Path]:
 
 
 def _model_files(model: Path) -> dict[str, Path]:
-    """The model and its external data; nothing if the file stands alone."""
+    """The model and its external data files, by archive name. Empty if the file can be sent as it is."""
     if model.exists() and not model.is_file():
         raise InvalidError(f"'{model}' is neither a file nor a folder")
     if is_archive(model) or not may_have_external_data(model):
         return {}
     from opserve.runtime.core import bundle
-    from opserve.runtime.graphs import intake
+    from opserve.runtime.graphs.reading import intake
 
     try:
         proto = intake.parse(model)
     except InvalidError:
-        return {}  # The server says what it is.
+        return {}  # The server's error will say what kind of file this is.
     files = {}
     for location in intake.external_sizes(proto):
         if not (found := next(filter(Path.is_file, bundle.places_of(model, location)), None)):
@@ -91,7 +91,7 @@ def _model_files(model: Path) -> dict[str, Path]:
 
 
 def _tar_parts(members: dict[str, Path]) -> list[bytes | Path]:
-    """`tarfile` can only push bytes, and a request's body is pulled, with its length known beforehand."""
+    """A tar archive's parts in order. `tarfile` cannot be used: an upload needs an iterator and a length."""
     parts: list[bytes | Path] = []
     for name, path in members.items():
         header = tarfile.TarInfo(name)

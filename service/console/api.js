@@ -3,7 +3,7 @@
 import { byId, confirmed } from "./dom.js";
 import { sentence } from "./format.js";
 
-// Servers behind one host share its storage, so each prefix has an entry of its own.
+// Servers behind one host name share the browser's storage, so each path prefix stores its own key.
 const KEY_ITEM = `opserve-key:${location.pathname}`;
 const storedKey = () => sessionStorage.getItem(KEY_ITEM) ?? "";
 
@@ -42,7 +42,7 @@ export async function changeKey() {
   if (key !== null) sessionStorage.setItem(KEY_ITEM, key);
 }
 
-/** All callers share one dialog. Resolves to null if it is dismissed. */
+/** Asks for a key, in one dialog that all callers share. Resolves to null if it is dismissed. */
 function askForKey(reason) {
   if (question) return question;
   const [dialog, input] = [byId("key-dialog"), byId("key")];

@@ -1,4 +1,4 @@
-// Numbers for people.
+// Formats numbers for display.
 
 export const NONE = "–";
 

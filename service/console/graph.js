@@ -7,7 +7,7 @@ export function graphTab(path, model, shown) {
   const [outlet, canvas] = [h("div"), h("div.card.graph", { tabIndex: 0 }, h("p", "Drawing…"))];
   const fetchDrawing = async () => (await call("GET", `${path}/graph?format=svg&source=${shown.source}`)).body;
   const redraw = action("button", "Redraw", outlet, async () => {
-    // Inline, since an image has no tooltips or searchable text. The page's policy lets no script in it run.
+    // The SVG is inline, for tooltips and text search. The Content-Security-Policy blocks any script in it.
     const drawing = new DOMParser().parseFromString(await (await fetchDrawing()).text(), "image/svg+xml");
     fill(canvas, drawing.documentElement);
   });

@@ -11,7 +11,7 @@ const histories = new Map();
 /** `{models, devices}`. Each model has a `traffic` and each device a `busy` share, once they are known. */
 export async function poll() {
   const get = (path) => json("GET", path, { background: true });
-  // One call goes first, so that a key is asked for once.
+  // One call goes before the others, so that the user is asked for a key only once.
   const { models } = await get("v2/models");
   const [{ devices }, { model_stats }] = await Promise.all([get("v2/devices"), get("v2/models/stats")]);
   const seen = new Set();

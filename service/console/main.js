@@ -14,7 +14,7 @@ let models = null;
 let page = { key: null };
 let polls = Promise.resolve();
 
-/** Polls take turns, so an older answer never replaces a newer one. */
+/** Polls run one at a time, so an older answer never replaces a newer one. */
 function refresh() {
   polls = polls.then(async () => {
     try {
@@ -49,7 +49,7 @@ function render() {
   page.update(model, versions, route);
 }
 
-/** Builds a page only when its key changes, so that what is typed into it stays. */
+/** Rebuilds the page only when its key changes, so that polling keeps what the user has typed. */
 function show(key, build) {
   if (key === page.key) return;
   page = { key, ...build() };

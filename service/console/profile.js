@@ -16,7 +16,7 @@ export function profileTab(path, model, shown) {
   const [outlet, summary, results] = [h("div"), h("p.grow"), h("div.stack")];
   const baseline = h("select", { ariaLabel: "Compare with" });
   const canMeasure = model.platform !== "ensemble";
-  // A measurement stays on show until live samples are asked for again.
+  // A measured profile stays on screen until the user asks for live samples again.
   const isMeasured = () => shown.source === "measured";
   let [loadedAt, latest] = [0, 0];
 

@@ -1,4 +1,4 @@
-"""The kinds of gRPC call, and which path is which."""
+"""A class for each kind of gRPC call, and the choice among them by method path."""
 
 import asyncio
 from collections import deque
@@ -17,7 +17,7 @@ from opserve.service.grpc.methods import HEALTH_CHECK, HEALTH_WATCH, NEEDS, SERV
 from opserve.service.grpc.rpc import MAX_BACKLOG_BYTES, Rpc
 from opserve.service.grpc.status import CODINGS, NotGrpcError, UnimplementedError
 
-# Answers any method but inference: takes its path and its request, and gives its reply.
+# Answers any method but inference: takes the method's path and the request, and returns the reply.
 Answerer = Callable[[str, bytes], Awaitable[bytes]]
 
 _WATCH_SECONDS = 0.1
@@ -127,7 +127,10 @@ class _Watch(_Unary):
 
 
 class _InferStream(Rpc):
-    """Requests run side by side, so that they batch. Replies keep their order, with failures in band."""
+    """ModelStreamInfer. Requests run side by side, so that they can be merged.
+
+    Replies keep the order of the requests. A failed request gets an error reply, and the stream goes on.
+    """
 
     __slots__ = ("_backlog_bytes", "_ending", "_has_ended", "_order", "_replies")
 
@@ -153,7 +156,7 @@ class _InferStream(Rpc):
         call = Inference(self.connection.front.dataplane, payload, self.headers, self._respond)
         self._order.append((call, len(payload)))
         self._backlog_bytes += len(payload)
-        # Decoded at once whatever its size, since the requests of a sequence must begin in order.
+        # Even a large request is decoded here, not in a thread, because a sequence must begin in order.
         call.begin(may_wait=False)
 
     def ended(self) -> None:

@@ -28,12 +28,12 @@ _JOINED_BYTES = 16 << 10
 _MESSAGES_PER_TURN = 256
 # A call takes no further message while it holds this much of unanswered requests and unread replies.
 MAX_BACKLOG_BYTES = 32 << 20
-# Messages that inflate to a large size take turns: each costs its sender a thousandth of its memory.
+# One thread inflates all large messages, one at a time, since a message can inflate to 1,000 times its size.
 _inflater = ThreadPoolExecutor(1, "inflate")
 
 
 class Rpc(Stream):
-    """A subclass hears of the call's messages, and answers with `send` and `finish`."""
+    """The base of all calls. A subclass gets messages in `received`, and answers with `send` and `finish`."""
 
     __slots__ = (
         "_has_replied",
@@ -53,9 +53,9 @@ class Rpc(Stream):
         self.is_finished = self._has_replied = False
         # The client's progress in reading, while replies wait for it.
         self.reading: Progress | None = None
-        # What has come and is not yet taken as a message. None once the last message has been taken.
+        # Received bytes that are not yet taken as a message. None once the last message has been taken.
         self._input: bytearray | None = bytearray()
-        # That input, and a message that is being inflated.
+        # The bytes that count against the connection's limit: `_input`, and a message being inflated.
         self.counted_bytes = 0
         self._inflating: asyncio.Future[bytes] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -64,16 +64,16 @@ class Rpc(Stream):
         raise NotImplementedError
 
     def ended(self) -> None:
-        """The client has sent its last message."""
+        """Called when the client has sent its last message."""
 
     def cancel(self) -> None:
-        """The call is over. Stops its work and drops every reference to it, so that no cycle is left."""
+        """Called when the call is over. Stops its work and drops its references, to leave no cycle."""
 
     def wind_up(self) -> None:
-        """The server is stopping; a call that could stay open for ever must now come to its end."""
+        """Called when the server is stopping. A call that could stay open for ever must end."""
 
     def is_full(self) -> bool:
-        """While this holds, messages wait here, and flow control soon stops the client from sending more."""
+        """Whether to stop taking messages. Flow control then soon stops the client from sending."""
         return self.unsent_bytes >= MAX_BACKLOG_BYTES
 
     def is_within_message(self) -> bool:
@@ -148,7 +148,7 @@ class Rpc(Stream):
                 self.ended()
 
     def _take_message(self, waiting: bytearray) -> bool:
-        """Returns whether a whole message was there."""
+        """Takes one message from `waiting`. Returns False if it has not arrived whole."""
         if len(waiting) < _PREFIX.size:
             return False
         is_compressed, length = _PREFIX.unpack_from(waiting)
@@ -156,7 +156,7 @@ class Rpc(Stream):
             raise errors.TooLargeError(f"the message is larger than the limit of {limit} bytes")
         if (end := _PREFIX.size + length) > len(waiting):
             return False
-        # The smaller side is copied: the message, or what follows it.
+        # Only the smaller part is copied: the message, or the bytes after it.
         if 2 * end > len(waiting):
             payload, self._input = memoryview(waiting)[_PREFIX.size : end], waiting[end:]
         else:

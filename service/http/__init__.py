@@ -1,1 +1,1 @@
-"""HTTP: a short way for ordinary inference requests, and FastAPI for everything."""
+"""HTTP: a fast path for ordinary inference requests, and FastAPI for all others."""

@@ -19,9 +19,10 @@ def request_coding(header: str) -> str | None:
 
 
 def reply_coding(header: str) -> str | None:
-    """Only for a client that states a preference: the plain list that libraries send by default is not one.
+    """The coding for a reply, or None unless the client states a preference.
 
-    Compressing tensors takes longer than sending them over most networks.
+    Compressing tensors takes longer than sending them over most networks, so the plain list of codings that
+    HTTP libraries send by default does not count as a preference.
     """
     return None if "," in header and "q=" not in header else accepted_coding(header)
 
@@ -40,7 +41,7 @@ def accepted_coding(header: str) -> str | None:
 
 
 def inflate(body: Buffer, coding: str, max_bytes: int) -> bytes:
-    """Large bodies are inflated twice, first only to be measured, so that a bomb costs no memory."""
+    """Decompresses `body`. A large one is measured in a first pass, so that a zip bomb takes no memory."""
     size, kept = 0, []
     for piece in _inflated(body, coding):
         size += len(piece)

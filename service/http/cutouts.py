@@ -6,17 +6,18 @@ import secrets
 _ARRAY_START = re.compile(rb'"data"\s{0,64}:\s{0,64}\[')
 _WORTHWHILE_BYTES = 1024
 _MAX_ARRAYS = 4096
-# What stands in an array's place. No client can guess it.
+# The placeholder for an array that was cut out. It is random, so that no client can forge it.
 _MARK = b'"' + secrets.token_hex(8).encode() + b'%d"'
 
-# By mark: where the array's values begin and end in the text.
+# By placeholder: where the array's values begin and end in the text.
 Cutouts = dict[bytes, tuple[int, int]]
 
 
 def cut_out(text: bytes | bytearray, length: int) -> tuple[bytes, Cutouts]:
-    """The first `length` bytes with marks for the arrays, and the arrays.
+    """Returns the first `length` bytes with placeholders for long arrays, and where those arrays lie.
 
-    This guesses. The caller must find each mark as a tensor's data, and each array well-formed.
+    The search does not parse the JSON, so it can be wrong. The caller must check that each placeholder turns
+    up as a tensor's data, and that each array is well-formed.
     """
     parts: list[bytes | bytearray] = []
     kept_from = at = 0

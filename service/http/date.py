@@ -22,7 +22,7 @@ class Date:
         return self.value
 
     async def stamp(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        """Runs `app`, and dates its reply unless another process already has."""
+        """Runs `app`, and adds a Date to its reply unless the reply, relayed from the supervisor, has one."""
 
         async def send_dated(message: Message) -> None:
             if message["type"] == "http.response.start":

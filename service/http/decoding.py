@@ -31,7 +31,7 @@ from opserve.service.protocol.request import InferRequest, assemble, check_count
 
 T_co = TypeVar("T_co", covariant=True)
 
-# All of a request's JSON but its tensors' data. This part becomes Python objects, of many times its size.
+# A request's outline is its JSON without the tensors' data. It becomes Python objects of many times its size.
 MAX_OUTLINE_BYTES = 1 << 20
 _LONG_BYTES = 4096
 _REMEMBERED_OUTLINES = 256
@@ -90,7 +90,7 @@ class _UnreadInput(msgspec.Struct, gc=False):
     parameters: msgspec.Raw = _NULL
 
     def __post_init__(self) -> None:
-        """msgspec checks a list's length only at its end, when the memory is spent."""
+        """Counts inputs as they are parsed. msgspec would check the length only after building the list."""
         _large_decoder.inputs += 1
         check_counts(_large_decoder.inputs, 0)
 
@@ -128,7 +128,8 @@ class _LargeDecoder(threading.local):
 _decoder = msgspec.json.Decoder(Body, strict=False)
 _large_decoder = _LargeDecoder()
 _short_decoder = msgspec.json.Decoder(_ShortBody)
-# By a request's JSON and the length of what follows: the request without its inputs, and where each lies.
+# The cache of parsed outlines. The key is the JSON and the length of the binary part. The value is the
+# request without its inputs, and each input's place in the binary part.
 _outlines: dict[tuple[bytes, int], tuple[InferRequest, list[tuple[str, str, Shape, slice]]]] = {}
 
 
@@ -140,7 +141,7 @@ def _as_utf8(text: bytes) -> bytes:
 
 
 def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
-    """Takes JSON as people save it, byte-order mark included, and NaN and Infinity within tensor data."""
+    """Parses JSON, also with a byte-order mark, in UTF-16, or with NaN and Infinity in tensor data."""
     try:
         try:
             return decoder.decode(text)
@@ -162,8 +163,8 @@ def parse_json(text: Buffer, decoder: Decoder[T_co]) -> T_co:
         ) from None
 
 
-def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
-    """`json_bytes` is the Inference-Header-Content-Length header."""
+def decode(body: Buffer, json_bytes: int | None, model: Model | None) -> InferRequest:
+    """Decodes an inference request. `json_bytes` is the Inference-Header-Content-Length header."""
     if json_bytes is None and len(body) < _LONG_BYTES:
         return _decode_short(body) or read_body(parse_json(body, _decoder))
     if json_bytes == 0:
@@ -180,7 +181,10 @@ def decode(body: Buffer, json_bytes: int | None, model: Model) -> InferRequest:
 
 
 def _decode_short(text: Buffer) -> InferRequest | None:
-    """For a few numbers, a list costs less than an array. None for all but a right request with flat ones."""
+    """The fast path for a short request with flat numbers, where lists cost less than arrays.
+
+    Returns None for any other request, valid or not, which the general path must then read.
+    """
     inputs = []
     try:
         body = _short_decoder.decode(text)
@@ -194,19 +198,19 @@ def _decode_short(text: Buffer) -> InferRequest | None:
 
 @functools.lru_cache(maxsize=1024)
 def _packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
-    """It refuses too few or too many values, and those that the datatype cannot hold."""
+    """A function that packs a tensor's values. It raises for a wrong count, or a value that does not fit."""
     return struct.Struct(f"<{checked_count('', datatype, shape)}{_STRUCT_CODES[datatype]}").pack
 
 
 def _decode_binary(outline: bytes, binary: memoryview) -> InferRequest:
-    """A client sends the same JSON before its tensors again and again, so what it means is remembered."""
+    """Decodes a request with binary tensors. Its JSON is cached, since clients repeat it."""
     if known := _outlines.get((outline, len(binary))):
         request, layout = known
         inputs = [Tensor(name, datatype, shape, binary[span]) for name, datatype, shape, span in layout]
         return msgspec.structs.replace(request, inputs=inputs)
     body = parse_json(outline, _decoder)
     request = read_body(body, binary)
-    # Ids seldom repeat, and the bytes of a BOOL must be checked each time.
+    # A request with an id would seldom hit the cache, and BOOL data must be checked every time.
     if not (request.id or any(each.data or each.datatype == "BOOL" for each in body.inputs)):
         if len(_outlines) >= _REMEMBERED_OUTLINES:
             _outlines.clear()
@@ -220,7 +224,10 @@ def _decode_binary(outline: bytes, binary: memoryview) -> InferRequest:
 
 
 def _decode_in_one_pass(body: bytes | bytearray, length: int) -> InferRequest | None:
-    """None for all but a right request with flat numbers: what is wrong or odd is left to the usual way."""
+    """The fast path for a long request with flat numbers, which parses each number once.
+
+    Returns None for any other request, valid or not, which the general path must then read.
+    """
     outline, cutouts = cut_out(body, length)
     if not cutouts or len(outline) > MAX_OUTLINE_BYTES:
         return None
@@ -277,7 +284,9 @@ def _as_request(body: Body, inputs: list[Tensor], input_parameters: dict[str, An
     return assemble(body.id, body.parameters, inputs, input_parameters, outputs)
 
 
-def _raw_input(body: Buffer, model: Model) -> Tensor:
+def _raw_input(body: Buffer, model: Model | None) -> Tensor:
+    if model is None:
+        raise InvalidError("a raw binary request needs a model, whose input gives its datatype and shape")
     required = [spec for spec in model.inputs if not spec.optional]
     if len(required) != 1:
         raise InvalidError(f"a raw binary request needs a model with one input; this one has {len(required)}")

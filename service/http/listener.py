@@ -1,4 +1,4 @@
-"""Sockets, and uvicorn on them with this server's connection class."""
+"""Runs uvicorn on a listening socket, with this server's connection class."""
 
 import asyncio
 import contextlib
@@ -55,10 +55,10 @@ class Listener(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        yield  # Signals belong to the supervisor, which has more to stop than this.
+        yield  # The process handles signals itself, since it has more to stop than uvicorn.
 
     async def serve_until(self, stop: asyncio.Event, listening: socket.socket) -> None:
-        """Then drains: returns once the requests in flight are answered."""
+        """Serves until `stop` is set, and returns once the requests in flight are answered."""
         self._stop, background = stop, Background()
         background.every(1, self._check_connections)
         try:

@@ -1,4 +1,4 @@
-"""Passes a request that only the supervisor can answer on to it, streaming both ways.
+"""Relays a follower's request to the supervisor, streaming in both directions.
 
 The reply is read while the body is still being sent, which HTTP client libraries do not do: a refusal must
 reach the client before it has sent gigabytes.
@@ -32,7 +32,7 @@ class Proxy:
             raise UnavailableError("the supervising process did not answer; try again") from None
 
     def _connect(self) -> socket.socket:
-        """uvloop cannot connect to an abstract address. A local socket connects at once, or fails."""
+        """Connects by hand, since uvloop cannot reach an abstract address. A Unix socket never waits."""
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             connection.connect(self._address)
@@ -77,7 +77,7 @@ class _Relay:
                     self._writer.write(self._http.send(h11.Data(chunk)))
                     await self._writer.drain()
             self._writer.write(self._http.send(h11.EndOfMessage()))
-        except (ClientDisconnect, OSError, RuntimeError):  # uvloop's error for a closed transport.
+        except (ClientDisconnect, OSError, RuntimeError):  # uvloop raises RuntimeError once closed.
             self._writer.transport.abort()
 
     async def _pass_reply(self, send: Send) -> None:

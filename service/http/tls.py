@@ -6,9 +6,9 @@ import socket
 
 
 def stop_awaiting_close_notify(transport: asyncio.Transport) -> None:
-    """A closed TLS transport waits 30 s for the client's close_notify, which an idle client never sends.
+    """Stops a closed TLS transport from waiting 30 s for a close_notify that an idle client never sends.
 
-    Ending the socket's reading half ends that wait. Unlike `abort`, it still delivers what was written.
+    Shutting the socket's reading half ends the wait. Unlike `abort`, it still delivers what was written.
     """
     shared = transport.get_extra_info("socket")
     if shared is None or transport.get_write_buffer_size():

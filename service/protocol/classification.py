@@ -33,7 +33,7 @@ def outputs_to_compute(binder: Binder, request: InferRequest) -> tuple[str, ...]
 def classify(
     binder: Binder, outputs: list[Tensor], counts: Mapping[str, int], requested: Sequence[str]
 ) -> list[Tensor]:
-    """The `requested` outputs, with the top classes in place of those that have a count."""
+    """The `requested` outputs. Each one named in `counts` is replaced by that many top classes."""
     by_name = {each.name: each for each in outputs}
 
     def classes_of(tensor: Tensor) -> Tensor:
@@ -49,7 +49,10 @@ def classify(
 def top_classes(
     tensor: Tensor, count: int, labels: tuple[str, ...], batched: bool, indices: Tensor | None = None
 ) -> Tensor:
-    """A score's class is its position, or else what `indices` holds at that position."""
+    """The `count` best scores of each row, as "score:class[:label]".
+
+    A score's class is its position, or, if `indices` is given, the index at that position.
+    """
     if tensor.datatype in ("BYTES", "BOOL"):
         raise InvalidError(f"output '{tensor.name}' is {tensor.datatype}; classification needs numbers")
     rows = tensor.shape[:1] if batched else ()
@@ -58,9 +61,8 @@ def top_classes(
     if is_float:
         scores = scores.astype(np.float64)
     # Inverting the bits reverses the order of integers, and unlike negation cannot overflow.
-    best = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")[
-        :, : min(count, scores.shape[1])
-    ]
+    order = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")
+    best = order[:, : min(count, scores.shape[1])]
     values = np.take_along_axis(scores, best, axis=1)
     if indices is not None:
         best = np.take_along_axis(indices.array().reshape(scores.shape), best, axis=1)

@@ -1,13 +1,14 @@
-"""JSON as plain text: cut into pieces, and with stand-ins for the numbers that it lacks."""
+"""Works on JSON text without parsing it: cuts it into pieces, and replaces NaN and Infinity."""
 
 import re
 from collections.abc import Iterator
 
-# No fast parser reads NaN or Infinity. These stand in for them: well-formed, but beyond any float.
+# No fast parser reads NaN or Infinity, so they are replaced by these numbers, which are too large for a
+# float.
 STAND_INS = {b"NaN": b"7e77777770", b"Infinity": b"7e77777779"}
 _REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STRING = re.compile(rb'("%b)' % _REST_OF_STRING.pattern, re.DOTALL)
-# The parsers hold the interpreter's lock, so large data is taken in pieces between which other threads run.
+# The parsers hold the interpreter lock, so large data is parsed in pieces and other threads run in between.
 PIECE_BYTES = 1 << 18
 
 
@@ -24,7 +25,7 @@ def with_stand_ins(document: bytes) -> bytes:
 
 
 def in_pieces(text: bytes) -> Iterator[bytes]:
-    """Each ends before a comma or after a string, so no value is cut in two."""
+    """Cuts `text` into pieces. Each ends before a comma or after a string, so no value is cut in two."""
     start = 0
     while (end := text.find(b",", start + PIECE_BYTES)) > 0:
         piece = text[start:end]
@@ -38,5 +39,5 @@ def in_pieces(text: bytes) -> Iterator[bytes]:
 
 
 def split_at_strings(piece: bytes) -> list[bytes]:
-    """The strings are at the odd places."""
+    """Splits `piece` into a list that has its JSON strings at the odd indices."""
     return _STRING.split(piece) if b'"' in piece else [piece]

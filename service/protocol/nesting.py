@@ -1,4 +1,4 @@
-"""Checks that nested JSON lists are in step with a tensor's shape."""
+"""Checks that nested JSON lists match a tensor's shape."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 
 def check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None:
-    """`structure` is the data's brackets and commas. Its first lists give the sizes that all must have."""
+    """Checks `structure`, the data's brackets and commas. Lists of one depth must be equally long."""
     depth = len(structure) - len(structure.lstrip(b"["))
     if depth > MAX_RANK:
         raise InvalidError(f"input '{name}' is nested {depth} deep; the limit is {MAX_RANK}")
@@ -27,7 +27,7 @@ def check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None
 
 
 def _check_sizes(name: str, shape: Shape, sizes: list[int], count: int) -> None:
-    """Nesting may leave axes joined, as in one flat list for each row, but must not cut across one."""
+    """Checks the lists' sizes. A list may cover several axes, such as a whole row, but not part of one."""
     if math.prod(sizes) != count:
         raise miscount(name, shape, math.prod(sizes))
     if count and not {*itertools.accumulate(sizes, operator.mul)} <= {

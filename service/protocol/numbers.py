@@ -42,7 +42,7 @@ else:
 
 
 def parse_numbers(datatype: str, text: bytes) -> Array:
-    """Returns them in the widest type of their kind. Raises ValueError for what that type cannot hold."""
+    """Parses numbers into the widest type of the datatype's kind. Raises ValueError if one does not fit."""
     wide = WIDE[datatype]
     try:
         return np.frombuffer(_to_buffer(text, wide.kind), wide)

@@ -26,7 +26,7 @@ _raising.run(np.seterr, over="raise")
 
 
 def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
-    """`text` is well-formed JSON: flat, or nested in step with `shape`."""
+    """Reads a tensor from `text`, which is well-formed JSON: flat, or nested to match `shape`."""
     count = checked_count(name, datatype, shape)
     if datatype == "BYTES":
         return Tensor(name, datatype, shape, _read_strings(name, shape, count, text))
@@ -42,7 +42,10 @@ def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
 def read_unchecked(
     name: str, datatype: str, shape: Shape, text: bytes | bytearray, start: int, end: int
 ) -> Tensor:
-    """The inside of a flat array that no parser has seen yet. Raises for all but the right plain numbers."""
+    """Reads a tensor from `text[start:end]`, the inside of a flat array that may not be well-formed.
+
+    Raises unless it holds the right count of plain numbers.
+    """
     size_bytes = checked_count(name, datatype, shape) * DTYPES[datatype].itemsize
     if datatype == "BYTES":
         raise InvalidError(f"input '{name}' is BYTES, but its data holds no strings")
@@ -108,7 +111,7 @@ def _narrowed(name: str, datatype: str, values: Array) -> Array:
 
 
 def _read_exactly(name: str, datatype: str, text: bytes) -> Array:
-    """For what `parse_numbers` refuses: 1.0 as an integer, non-finite numbers, and mistakes."""
+    """The slow path for what `parse_numbers` refuses: 1.0 as an integer, non-finite numbers, and errors."""
     for word, stand_in in STAND_INS.items():
         text = text.replace(stand_in, word)
     tokens, wide = text[1:-1].split(b","), WIDE[datatype]

@@ -1,4 +1,4 @@
-"""An inference request once it is off the wire, and the parameters that every transport carries alike."""
+"""A decoded inference request, and the parameters that HTTP and gRPC share."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,7 @@ class InferRequest(msgspec.Struct, gc=False):
     parameters: Parameters | None = None
     # By output: how many classes to return in place of the values.
     classes: dict[str, int] | None = None
-    # Whether outputs go back as bytes, and the outputs that say otherwise.
+    # Whether outputs are returned in binary by default, and the outputs that override that.
     binary: bool = False
     binary_by_output: dict[str, bool] | None = None
 
@@ -67,7 +67,7 @@ def refuse_shared_memory(name: str, parameters: Parameters) -> None:
 
 
 def sendable(parameters: Parameters) -> dict[str, Any]:
-    """Parameters that go on to a worker. JSON can hold more than the messages between processes can."""
+    """Copies parameters for a worker, and refuses the values that JSON can hold but msgpack cannot."""
     try:
         msgspec.msgpack.encode(parameters)
     except (OverflowError, RecursionError):

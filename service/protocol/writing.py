@@ -32,7 +32,7 @@ def _write_in_pieces(array: Array) -> bytes:
 
 
 def _spell_non_finite(text: bytes, array: Array) -> bytes:
-    """orjson has written each of them as null."""
+    """Replaces each null, which orjson writes for a non-finite number, with NaN, Infinity or -Infinity."""
     odd = array[~np.isfinite(array)]
     words = np.where(np.isnan(odd), b"NaN", np.where(odd > 0, b"Infinity", b"-Infinity")).tolist()
     return b"".join(itertools.chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))

@@ -14,13 +14,14 @@ from opserve.service.grpc.http2.frames import (
     Http2Error,
     Reason,
 )
-from opserve.service.grpc.http2.reader import Frame, FrameReader
+from opserve.service.grpc.http2.reader import Frame, Http2Reader
 from opserve.service.grpc.http2.stream import Stream
 from opserve.service.grpc.http2.writer import Http2Writer
 
 # A connection yields to the others after this many frames. Each byte of new headers counts as a frame.
 _TURN_FRAMES = 2048
-# Data alone never fills the transport this far. Answers to a client that sends and never reads would.
+# Reading pauses while this much output is unsent. Only a client that sends pings or the like, and never reads
+# the answers, gets that far.
 _MAX_UNREAD_BYTES = 4 << 20
 # How long a client gets to confirm a GOAWAY, and later to close its side.
 _GRACE_SECONDS = 1.0
@@ -31,9 +32,9 @@ _NO_DATA = memoryview(b"")
 class Http2Connection(Http2Writer):
     def __init__(self) -> None:
         super().__init__()
-        self._reader, self._headers = FrameReader(), headers.HeaderReader()
+        self._reader, self._headers = Http2Reader(), headers.HeaderReader()
         self._last_stream_id = self._unacknowledged_bytes = self._frames_left = 0
-        # Of a header block that goes on in further frames: its stream's id, its first flags and its bytes.
+        # For a header block that continues in later frames: its stream's id, first flags and bytes so far.
         self._continued: tuple[int, int, bytearray] | None = None
         self._is_leaving = self._is_refusing = self._has_yielded = False
 
@@ -46,7 +47,7 @@ class Http2Connection(Http2Writer):
     def leave(self) -> None:
         """Asks the client to move to a new connection, and closes this one when its streams have ended.
 
-        Streams that the client began before it heard of this are served, so none needs a retry.
+        Streams that the client opened before it got the GOAWAY are still served, so none needs a retry.
         """
         if not self._is_leaving:
             self._is_leaving = True
@@ -113,7 +114,7 @@ class Http2Connection(Http2Writer):
             self._pace_reading()
 
     def _find(self, stream_id: int) -> Stream | None:
-        """None for a stream that has ended: the client may have sent its frame before it knew."""
+        """Returns None for a stream that has ended, since the client's frame may have crossed its end."""
         if not 0 < stream_id <= self._last_stream_id:
             raise Http2Error(f"stream {stream_id} was never opened")
         return self.streams.get(stream_id)
@@ -173,7 +174,7 @@ class Http2Connection(Http2Writer):
             self._on_data(END_STREAM, stream_id, _NO_DATA)
 
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: memoryview) -> None:
-        """Ignores priorities, unknown types, and GOAWAY, after which the client still awaits its replies."""
+        """Handles other frames. Priorities, unknown types and GOAWAY need nothing: replies are still due."""
         if kind == frames.WINDOW_UPDATE:
             frames.check_length(payload, len(payload) == 4)
             change_bytes = int.from_bytes(payload) & frames.MAX_31_BITS

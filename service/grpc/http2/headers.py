@@ -1,4 +1,4 @@
-"""Header blocks. The hpack library decodes them; it is pure Python, so repeated work is kept away from it."""
+"""Encodes and decodes header blocks. The hpack library is slow, pure Python, so its results are cached."""
 
 from collections.abc import Mapping
 
@@ -13,25 +13,26 @@ _MAX_LEADING_FIELDS = 16
 
 
 def encode(fields: Mapping[str, str]) -> bytes:
-    """The block uses no dynamic table, so it is valid on every connection and can be a constant."""
+    """Encodes a block without the dynamic table, so that every connection can reuse it."""
     encoder = hpack.Encoder()
     encoder.header_table_size = 0
     return encoder.encode([hpack.NeverIndexedHeaderTuple(*each) for each in fields.items()], huffman=False)
 
 
 class HeaderReader:
-    """Must see every block of one connection, in order, because a block can change the table."""
+    """Decodes one connection's header blocks. Their order matters, since a block can change the table."""
 
     def __init__(self) -> None:
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
         self._table = self._decoder.header_table
-        # Blocks that leave the table as it is. They mean the same until another block changes it.
+        # Decoded blocks that did not change the table. They stay valid until another block changes it.
         self.known: dict[bytes, Mapping[str, str]] = {}
 
     def read(self, block: bytes) -> Mapping[str, str]:
         table = self._table
         size_before, entries_before = table.maxsize, table.dynamic_entries.copy()
-        # A new deadline or trace id makes each block differ, but only after the fields that every call has.
+        # A deadline or trace id makes each block differ, but its leading fields are the same table entries.
+        # Looking those up here is faster than hpack's loop.
         leading = block[:_MAX_LEADING_FIELDS]
         count = len(leading) - len(leading.lstrip(_ONE_BYTE_FIELDS))
         try:

@@ -17,17 +17,18 @@ from opserve.service.grpc.http2.frames import (
 Frame = tuple[int, int, int, memoryview]
 
 
-class FrameReader:
+class Http2Reader:
     def __init__(self) -> None:
         self._preface = PREFACE
         # The start of a frame, kept until `_needed_bytes` of it have come.
         self._start = bytearray()
         self._needed_bytes = 0
-        # Of a DATA frame that has come in part: the missing bytes, the flags and the stream's id.
+        # For a DATA frame that has arrived in part: the number of missing bytes, the flags and the stream's
+        # id.
         self._cut: tuple[int, int, int] | None = None
 
     def read(self, data: bytes) -> Iterator[Frame]:
-        """Must be run to its end before the next call. A DATA frame is passed on in pieces, as they come."""
+        """Yields frames, and a DATA frame in pieces as it arrives. Exhaust this before the next call."""
         if self._preface:
             if not self._preface.startswith(data[: len(self._preface)]):
                 raise Http2Error("this port speaks gRPC, which needs HTTP/2")

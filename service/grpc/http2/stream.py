@@ -36,24 +36,24 @@ class Stream:
         self._unsent: deque[Buffer] = deque()
 
     def feed(self, data: memoryview) -> None:
-        """More of the request has come. `is_receiving` is already false for the last part."""
+        """Called with each part of the request. `is_receiving` is already false for the last part."""
         raise NotImplementedError
 
     def written(self, size_bytes: int) -> None:
-        """The stream has had a turn, in which it wrote this much data, and is still open."""
+        """Called after the stream wrote this much data in its turn, if it is still open."""
 
     def abandon(self) -> None:
-        """The stream was reset, or its connection was lost."""
+        """Called when the stream is reset or its connection is lost."""
         self._unsent.clear()
 
     def acknowledge(self) -> None:
-        """Lets the client send as much again as it has sent. Not calling this holds the client back."""
+        """Returns the received bytes to the client's window. Not calling this holds the client back."""
         if self.unacknowledged_bytes > frames.STREAM_WINDOW_BYTES // 8 and self.is_receiving:
             self.connection.send_control(frames.window_update(self.id, self.unacknowledged_bytes))
             self.unacknowledged_bytes = 0
 
     def queue(self, parts: list[Buffer], size_bytes: int) -> None:
-        """The parts are not copied, so they must not change afterwards."""
+        """Queues data to send. The parts are not copied, so they must not change afterwards."""
         self._unsent += parts
         self.unsent_bytes += size_bytes
         self.connection.schedule(self)

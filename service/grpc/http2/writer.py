@@ -48,7 +48,7 @@ class Http2Writer(asyncio.Protocol):
         """Called after each write to the transport, with the bytes of streams' data in it."""
 
     def send_control(self, frame: bytes) -> None:
-        """The frame goes ahead of all data that is still with its stream."""
+        """Sends a control frame, ahead of any data that streams have queued."""
         self._output.append(frame)
         self.flush_soon()
 
