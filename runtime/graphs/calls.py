@@ -9,6 +9,7 @@ from typing import Any
 
 from opserve.runtime.core.bundle import Bundle
 from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.facts import Facts, Trial
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import Tensor, TensorSpec
@@ -29,6 +30,28 @@ def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[
     from opserve.runtime.graphs.reading.intake import collect
 
     return collect(model, extras, folder)
+
+
+def external_locations(model: Path) -> list[str]:
+    """The external data files that a model names. A damaged file names none; loading it gives the reason."""
+    from opserve.runtime.graphs.reading.formats import may_have_external_data
+
+    # This check comes before the import, because onnx is slow to import and most models need no parse.
+    if not may_have_external_data(model):
+        return []
+    from opserve.runtime.graphs.reading.parsing import external_sizes, parse
+
+    try:
+        proto = parse(model)
+    except InvalidError:
+        return []
+    return list(external_sizes(proto))
+
+
+def extract_model(export: Path, folder: Path, target: Path) -> None:
+    from opserve.runtime.graphs.reading.intake import extract_model
+
+    extract_model(export, folder, target)
 
 
 def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...]) -> Facts:

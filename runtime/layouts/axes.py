@@ -14,11 +14,11 @@ UNIT = "1"
 _TOKEN = re.compile(r"[A-Z1]|[a-z][1-9][0-9]{0,5}")
 
 
-class Axis(NamedTuple):
+class LayoutAxis(NamedTuple):
     """One dimension of a layout: it counts `name` in steps of `stride`.
 
     `extent` is a block's size, or None for the outer part, whose size depends on the tensor.
-    In NCHWc4, C is Axis("C", 4, None) and c4 is Axis("C", 1, 4).
+    In NCHWc4, C is LayoutAxis("C", 4, None) and c4 is LayoutAxis("C", 1, 4).
     """
 
     name: str
@@ -26,7 +26,7 @@ class Axis(NamedTuple):
     extent: int | None
 
 
-Layout = tuple[Axis, ...]
+Layout = tuple[LayoutAxis, ...]
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,15 +38,15 @@ def parse_layout(text: str) -> Layout:
             "for an axis, 1 for an axis of size one, and a small letter with a size for a block, as in NCHWc4"
         )
     strides: dict[str, int] = {}
-    axes: list[Axis] = []
+    axes: list[LayoutAxis] = []
     for token in reversed(tokens):
         name, block = token[0].upper(), int(token[1:]) if token[1:] else None
         if name == UNIT:
-            axes.append(Axis(UNIT, 1, 1))
+            axes.append(LayoutAxis(UNIT, 1, 1))
             continue
-        if tokens.count(name) != 1 or Axis(name, strides.get(name, 1), None) in axes:
+        if tokens.count(name) != 1 or LayoutAxis(name, strides.get(name, 1), None) in axes:
             raise InvalidError(f"layout '{text}' must name the axis {name} once, before any block of it")
-        axes.append(Axis(name, strides.get(name, 1), block))
+        axes.append(LayoutAxis(name, strides.get(name, 1), block))
         strides[name] = strides.get(name, 1) * (block or 1)
     if max(strides.values(), default=1) > MAX_BLOCK:
         raise InvalidError(f"layout '{text}' has a block of more than {MAX_BLOCK} values")

@@ -13,13 +13,13 @@ import numpy as np
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.tensors import DATATYPES, FLOATS, Array, Shape
 from opserve.runtime.layouts import moves
-from opserve.runtime.layouts.axes import MAX_BLOCK, Axis, Layout, block_size, outer_axes, parse_pair
+from opserve.runtime.layouts.axes import MAX_BLOCK, Layout, LayoutAxis, block_size, outer_axes, parse_pair
 from opserve.runtime.layouts.steps import (
     Count,
+    LayoutStep,
     Pad,
     Reshape,
     Slice,
-    Step,
     Transpose,
     derive,
     round_up,
@@ -57,16 +57,16 @@ class _Parameters(msgspec.Struct, rename={"source": "from", "target": "to"}):
     align: int | str | dict[str, int] | None = None
 
 
-class Unpack(Step, frozen=True):
+class Unpack(LayoutStep, frozen=True):
     """Gives each 4-bit value a byte of its own."""
 
 
-class Pack(Step, frozen=True):
+class Pack(LayoutStep, frozen=True):
     """Puts 4-bit values back two to a byte."""
 
 
 class _Plan(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[LayoutStep, ...]
     filler: Array
 
 
@@ -118,7 +118,7 @@ def convert(
     return np.ascontiguousarray(array)
 
 
-def _apply(step: Step, array: Array, filler: Array) -> Array:
+def _apply(step: LayoutStep, array: Array, filler: Array) -> Array:
     shape = cast(Shape, step.shape)
     match step:
         case Reshape():
@@ -243,4 +243,4 @@ def _in_pairs(layout: Layout) -> Layout:
     """The layout of the bytes, when values are paired along the last axis."""
     *rest, last = layout
     outer = (axis._replace(stride=axis.stride // 2) if axis.name == last.name else axis for axis in rest)
-    return (*outer, Axis(last.name, 1, last.extent and last.extent // 2))
+    return (*outer, LayoutAxis(last.name, 1, last.extent and last.extent // 2))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.layouts.axes import UNIT, Axis, Layout, block_size, outer_axes
+from opserve.runtime.layouts.axes import UNIT, Layout, LayoutAxis, block_size, outer_axes
 
 # A size known only at run time is its axis's name.
 Dim = int | str
@@ -21,27 +21,27 @@ Dims = tuple[Dim, ...]
 Region = tuple[tuple[int, int, int], ...]
 
 
-class Step(msgspec.Struct, frozen=True):
+class LayoutStep(msgspec.Struct, frozen=True):
     """`shape` is that of the step's result."""
 
     shape: Dims
 
 
-class Slice(Step, frozen=True):
+class Slice(LayoutStep, frozen=True):
     """Keeps the start of each dimension."""
 
 
-class Pad(Step, frozen=True):
+class Pad(LayoutStep, frozen=True):
     """Appends filler to each dimension, and writes it over `blanks`, the source's own padding."""
 
     blanks: tuple[Region, ...] = ()
 
 
-class Reshape(Step, frozen=True):
+class Reshape(LayoutStep, frozen=True):
     pass
 
 
-class Transpose(Step, frozen=True):
+class Transpose(LayoutStep, frozen=True):
     order: tuple[int, ...]
 
 
@@ -79,13 +79,13 @@ def shape_in(layout: Layout, sizes: Mapping[str, int]) -> Dims:
     )
 
 
-def derive(source: Layout, target: Layout, shape: Dims, counts: Mapping[str, Count]) -> list[Step]:
+def derive(source: Layout, target: Layout, shape: Dims, counts: Mapping[str, Count]) -> list[LayoutStep]:
     """`counts` must cover every axis that either layout blocks; those it lacks keep their unknown size."""
     clashing = {name for name in counts if not _nested(_cuts(name, source, target))}
     if clashing:
         # Blocks such as 4 and 6 have no common pieces, so those axes are made whole on the way.
         whole = tuple(
-            Axis(axis.name, 1, None) if axis.name in clashing else axis
+            LayoutAxis(axis.name, 1, None) if axis.name in clashing else axis
             for axis in source
             if axis.name not in clashing or axis.extent is None
         )
@@ -102,7 +102,7 @@ def derive(source: Layout, target: Layout, shape: Dims, counts: Mapping[str, Cou
     working = {name: round_up(size, _cuts(name, source, target)[-1]) for name, size in stored.items()}
     before, after = _pieces(source, target), _pieces(target, source)
     pieces = shape_in(before, working)
-    steps: list[Step] = [
+    steps: list[LayoutStep] = [
         Slice(shape_in(source, real)),
         Pad(shape_in(source, working), tuple(_blanks(source, counts))),
     ]
@@ -127,8 +127,8 @@ def _narrowed(source: Layout, target: Layout, counts: Mapping[str, Count]) -> La
         block = block_size(source, name)
         if 0 < stored < block and block_size(target, name) == 1:
             narrower = {
-                Axis(name, block, None): Axis(name, stored, None),
-                Axis(name, 1, block): Axis(name, 1, stored),
+                LayoutAxis(name, block, None): LayoutAxis(name, stored, None),
+                LayoutAxis(name, 1, block): LayoutAxis(name, 1, stored),
             }
             if narrower.keys() == {axis for axis in source if axis.name == name}:
                 source = tuple(narrower.get(axis, axis) for axis in source)
@@ -144,7 +144,7 @@ def _pieces(layout: Layout, other: Layout) -> Layout:
         top = axis.extent and axis.stride * axis.extent
         for cut in reversed(_cuts(axis.name, layout, other)):
             if axis.stride <= cut < (top or math.inf):
-                pieces.append(Axis(axis.name, cut, top and top // cut))
+                pieces.append(LayoutAxis(axis.name, cut, top and top // cut))
                 top = cut
     return tuple(pieces)
 
@@ -164,8 +164,8 @@ def _blanks(source: Layout, counts: Mapping[str, Count]) -> Iterator[Region]:
                 within = (*within, (index, digit, digit + 1))
 
 
-def _needed(shape: Dims, steps: list[Step]) -> list[Step]:
-    kept: list[Step] = []
+def _needed(shape: Dims, steps: list[LayoutStep]) -> list[LayoutStep]:
+    kept: list[LayoutStep] = []
     for step in steps:
         if isinstance(step, Reshape) and kept and isinstance(kept[-1], Reshape):
             kept.pop()

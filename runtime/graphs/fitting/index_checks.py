@@ -31,11 +31,11 @@ from opserve.runtime.graphs.basics.walk import subgraphs
 from opserve.runtime.graphs.fitting.lookups import (
     LOOKUPS,
     Lookup,
+    chain_starts,
     direct_lookups,
     is_contributed_rotary,
     lookups_of,
     on_the_host,
-    origins,
     stored_size,
 )
 
@@ -66,7 +66,7 @@ class _Checks:
         self._hosted: set[str] = set()
 
     def add_to(self, graph: GraphProto, constants: Constants, skipped: Collection[str]) -> None:
-        sources, self._hosted = origins(graph), on_the_host(graph, constants)
+        sources, self._hosted = chain_starts(graph), on_the_host(graph, constants)
         shapes = {name for node in graph.node if op_of(node) == "Shape" for name in node.output}
         for place, node in reversed(list(enumerate(graph.node))):
             if not lookups_of(node) or node.output[0] in skipped:

@@ -66,7 +66,7 @@ def stored_size(node: NodeProto, lookup: Lookup, constants: Constants) -> int | 
     return table.dims[axis]
 
 
-def origins(graph: GraphProto, op_types: tuple[str, ...] = _SELECTIONS) -> dict[str, str]:
+def chain_starts(graph: GraphProto, op_types: tuple[str, ...] = _SELECTIONS) -> dict[str, str]:
     """For each tensor that these ops make, the tensor at the start of their chain."""
     found: dict[str, str] = {}
     for node in graph.node:
@@ -88,7 +88,7 @@ def on_the_host(graph: GraphProto, constants: Constants) -> set[str]:
 
 def direct_lookups(graph: GraphProto) -> Iterator[tuple[NodeProto, str, int]]:
     """Each Gather on a stored table whose indices are an input's values: the node, the input, the size."""
-    constants, sources = constants_in(graph), origins(graph, RESHAPES)
+    constants, sources = constants_in(graph), chain_starts(graph, RESHAPES)
     inputs = {value.name for value in graph.input if value.type.tensor_type.elem_type in _INDEX_TYPES}
     inputs -= {tensor.name for tensor in graph.initializer}
     for node in graph.node:

@@ -12,14 +12,16 @@ from onnx import ModelProto
 
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.plans import describe_end
 from opserve.runtime.core.tensors import Array, Tensor, TensorSpec
 from opserve.runtime.core.traces import NodeTime, parse_trace
+from opserve.runtime.engines import signature
+from opserve.runtime.engines.ort_format import recorded_indices
 from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.basics.files import is_ort_format, read_model
 from opserve.runtime.graphs.basics.shapes import Known, infer
 from opserve.runtime.graphs.basics.walk import element_bytes, weight_bytes
-from opserve.runtime.graphs.plans.tasks import Task, TaskList, recorded_indices
-from opserve.runtime.profiling.report import describe_end
+from opserve.runtime.graphs.plans.tasks import Task, TaskList
 
 Feeds = dict[str, Array]
 
@@ -44,7 +46,7 @@ def build_plan(
     known = (infer(optimized) if optimized else {}) | {
         name: each for name, each in infer(original).items() if each.shape is not None
     }
-    without_default = {value.name for value in session.engine.get_inputs()}
+    without_default = signature.inputs_without_default(session)
     inputs = [describe_end(spec) for spec in taken if spec.name in without_default]
     outputs = list(map(describe_end, given))
     feeds, executed = _probe(session, example)

@@ -2,12 +2,9 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 import msgspec
 from onnx import GraphProto, NodeProto
-from onnxruntime.tools.ort_format_model.ort_flatbuffers_py.fbs.InferenceSession import InferenceSession
 
 from opserve.runtime.core.tensors import Shape, is_fixed
 from opserve.runtime.graphs.basics.shapes import Known
@@ -102,17 +99,3 @@ class TaskList:
             for names in (task.inputs, task.outputs)
         )
         task.shapes_known = all(map(is_fixed, task.output_shapes))
-
-
-def recorded_indices(path: Path) -> dict[tuple[str, str], int]:
-    """The node numbers in an .ort file, by op type and first output."""
-    indices = {}
-    pending: list[Any] = [InferenceSession.GetRootAs(path.read_bytes(), 0).Model().Graph()]
-    while pending:
-        graph = pending.pop()
-        for node in map(graph.Nodes, range(graph.NodesLength())):
-            if node.OutputsLength():
-                indices[node.OpType().decode(), node.Outputs(0).decode()] = node.Index()
-            attributes = map(node.Attributes, range(node.AttributesLength()))
-            pending += [attribute.G() for attribute in attributes if attribute.G()]
-    return indices

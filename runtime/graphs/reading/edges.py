@@ -1,27 +1,9 @@
 """A model's inputs and outputs: how the protocol sees them, and the rewrites that make them fit it."""
 
-import re
-from typing import Any
-
 from onnx import ModelProto, TensorProto, helper
 
-from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.tensors import Shape, TensorSpec
 from opserve.runtime.graphs.basics import walk
 from opserve.runtime.graphs.basics.builder import opset_of
-
-_DATATYPES = {
-    "float": "FP32",
-    "double": "FP64",
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "string": "BYTES",
-    "bool": "BOOL",
-    **{f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}
-_TYPE = re.compile(
-    r"(?P<optional>optional\()?(?P<sequence>seq\()?(?P<map>map\(\w+,)?tensor\((?P<element>\w+)\)+"
-)
 
 
 def unzip_maps(model: ModelProto) -> dict[str, list[str]]:
@@ -74,25 +56,3 @@ def scalars(model: ModelProto) -> set[str]:
         if kind.tensor_type.HasField("shape") and not kind.tensor_type.shape.dim:
             found.add(value.name)
     return found
-
-
-def describe(value: Any, role: str, is_scalar: bool, optional: bool = False) -> TensorSpec:
-    """The spec of one of the engine's inputs or outputs."""
-    kind = _TYPE.fullmatch(value.type)
-    datatype = kind and _DATATYPES.get(kind["element"])
-    is_container = kind and (kind["sequence"] or kind["map"])
-    if (
-        not (kind and datatype)
-        or (is_container and role == "input")
-        or (datatype == "BF16" and role == "output")
-    ):
-        raise InvalidError(
-            f"{role} '{value.name}' has the type {value.type}, which cannot be served; "
-            "cast or reshape it to a plain tensor inside the model"
-        )
-    shape: Shape | None = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
-    if is_container:
-        shape = (-1, -1) if kind["map"] else None
-    elif not shape and not is_scalar:
-        shape = None
-    return TensorSpec(value.name, datatype, shape, optional or bool(kind["optional"]))

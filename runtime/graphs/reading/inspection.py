@@ -4,22 +4,20 @@ import json
 import time
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 from onnx import ModelProto
 
 from opserve.runtime.core import host
-from opserve.runtime.core.bundle import inside
 from opserve.runtime.core.device import Device
-from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.facts import Facts, Trial
 from opserve.runtime.core.rows import RowPlan
-from opserve.runtime.core.tensors import TensorSpec
+from opserve.runtime.engines import signature
 from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.basics.files import is_ort_format, read_model
 from opserve.runtime.graphs.fitting.copies import decompile_if_needed, write_fitted
 from opserve.runtime.graphs.fitting.lookups import index_bounds
 from opserve.runtime.graphs.proof import prove
-from opserve.runtime.graphs.reading import edges, intake
+from opserve.runtime.graphs.reading import edges, parsing
 from opserve.runtime.graphs.reading.positions import max_length
 from opserve.runtime.graphs.trials import try_guesses
 from opserve.runtime.graphs.variants.adapt import top_k_outputs
@@ -29,8 +27,8 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     host.keep_freed_memory()
     began = time.monotonic()
     compiled = is_ort_format(model)
-    proto = ModelProto() if compiled else intake.parse(model)
-    size_bytes = model.stat().st_size + _check_external_data(proto, model.parent)
+    proto = ModelProto() if compiled else parsing.parse(model)
+    size_bytes = model.stat().st_size + parsing.check_external_data(proto, model.parent)
     read = time.monotonic()
     unproven = "an .ort file's graph cannot be inspected, so its rows are not known to be independent"
     plan = RowPlan(False, unproven) if compiled else prove(proto, model)
@@ -47,8 +45,16 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
         model = fitted
     del proto
     session = Session(model, device, bfloat16_outputs=widened)
-    inputs, outputs = _signature(session, scalars, classes, widened)
-    outputs = tuple(msgspec.structs.replace(spec, indices=top_k.get(spec.name)) for spec in outputs)
+    inputs = tuple(signature.inputs_of(session, scalars))
+    outputs = tuple(
+        replace(
+            spec,
+            datatype="BF16" if spec.name in widened else spec.datatype,
+            labels=tuple(classes.get(spec.name, ())),
+            indices=top_k.get(spec.name),
+        )
+        for spec in signature.outputs_of(session, scalars)
+    )
     if compiled and all(spec.shape and spec.shape[0] == -1 for spec in (*inputs, *outputs)):
         plan = RowPlan(False, unproven, {spec.name: 0 for spec in inputs}, {spec.name: 0 for spec in outputs})
     properties = dict(session.properties)
@@ -62,34 +68,3 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     return Facts(
         model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds, length
     )
-
-
-def _check_external_data(proto: ModelProto, folder: Path) -> int:
-    sizes = intake.external_sizes(proto)
-    for location, needed in sizes.items():
-        path = inside(folder, location, "the external data file")
-        if not path.is_file():
-            raise InvalidError(
-                f"the model keeps its weights in the external data file '{location}', which is missing; "
-                "upload with 'opserve push MODEL.onnx', which sends both, or put both in a folder, zip or tar"
-            )
-        if (size := path.stat().st_size) < needed:
-            raise InvalidError(f"the external data file '{location}' is cut off: {size} of {needed} bytes")
-    return sum(sizes.values())
-
-
-def _signature(
-    session: Session, scalars: set[str], classes: dict[str, list[str]], widened: list[str]
-) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    engine = session.engine
-    inputs = [edges.describe(each, "input", each.name in scalars) for each in engine.get_inputs()]
-    for each in engine.get_overridable_initializers():
-        inputs.append(edges.describe(each, "input", each.name in scalars, optional=True))
-    outputs = []
-    for each in engine.get_outputs()[: len(session.output_names)]:
-        spec = edges.describe(each, "output", each.name in scalars)
-        datatype = "BF16" if spec.name in widened else spec.datatype
-        outputs.append(
-            msgspec.structs.replace(spec, datatype=datatype, labels=tuple(classes.get(spec.name, ())))
-        )
-    return tuple(inputs), tuple(outputs)

@@ -3,11 +3,10 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+import sys
 from pathlib import Path
 
 import msgspec
-from onnx import ModelProto
 
 from opserve.runtime.core.bundle import (
     CONFIG,
@@ -23,14 +22,19 @@ from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Batching
 from opserve.runtime.core.tensors import from_binary
 from opserve.runtime.files import archives
-from opserve.runtime.graphs.basics.files import is_external, is_ort_format, read_model
-from opserve.runtime.graphs.basics.walk import all_tensors, tensor_bytes
+from opserve.runtime.graphs.basics.files import (
+    ModelWriter,
+    is_ort_format,
+    read_model,
+    remove_model,
+)
 from opserve.runtime.graphs.reading import formats
+from opserve.runtime.graphs.reading.parsing import external_sizes, parse
 
 _SUFFIXES = (".onnx", ".ort")
 
 
-class _Format(msgspec.Struct):
+class _ManifestFormat(msgspec.Struct):
     format: int = MANIFEST_FORMAT
 
 
@@ -77,44 +81,16 @@ def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[
     return Bundle(folder, copy, _digest(folder, copy)), sought
 
 
-def parse(model: Path) -> ModelProto:
-    """The model without its external data, or an error that says what the file is instead."""
-    try:
-        proto = read_model(model)
-    except InvalidError:
-        raise formats.not_a_model(model) from None
-    if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
-        raise formats.not_a_model(model)
-    for text in _shown_texts(proto):
-        if isinstance(text, bytes):
-            raise InvalidError(f"the model is damaged: its name or property {text[:64]!r} is not UTF-8")
-    return proto
+def extract_model(export: Path, folder: Path, target: Path) -> None:
+    """Writes the model of an export to `target`, with its external data in one file beside it.
 
-
-def _shown_texts(proto: ModelProto) -> Iterator[str | bytes]:
-    """What metadata shows. Text that is not UTF-8 comes out of protobuf as bytes."""
-    for value in (*proto.graph.input, *proto.graph.output):
-        yield value.name
-        yield from (size.dim_param for size in value.type.tensor_type.shape.dim)
-    for entry in proto.metadata_props:
-        yield from (entry.key, entry.value)
-
-
-def external_sizes(proto: ModelProto) -> dict[str, int]:
-    """The bytes that each external data file must have."""
-    sizes: dict[str, int] = {}
-    for tensor in filter(is_external, all_tensors(proto)):
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location, offset = entries.get("location", ""), entries.get("offset", "0")
-        try:
-            if not isinstance(location, str) or int(offset) < 0:
-                raise ValueError
-            sizes[location] = max(sizes.get(location, 0), int(offset) + tensor_bytes(tensor))
-        except (ValueError, KeyError, OverflowError):
-            raise InvalidError(
-                f"the external tensor '{tensor.name}' has no valid location, offset or datatype"
-            ) from None
-    return sizes
+    The export is unpacked into `folder`, which must not exist yet.
+    """
+    model = unpack(export, folder, sys.maxsize).model
+    if model is None:
+        raise InvalidError("the export holds a pipeline, which has no model file")
+    remove_model(target)
+    ModelWriter(model, target).save(read_model(model))
 
 
 def _usual_name(model: Path) -> str:
@@ -132,7 +108,7 @@ def _read_manifest(path: Path) -> Manifest:
         return Manifest()
     try:
         content = path.read_bytes()
-        if (found := msgspec.json.decode(content, type=_Format).format) > MANIFEST_FORMAT:
+        if (found := msgspec.json.decode(content, type=_ManifestFormat).format) > MANIFEST_FORMAT:
             raise InvalidError(f"it has format {found}, which needs a newer opserve")
         manifest = msgspec.json.decode(content, type=Manifest)
         _check_settings(manifest.settings)

@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, TensorProto, TensorShapeProto, ValueInfoProto
+from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.tensors import DTYPES, Array
+from opserve.runtime.core.tensors import DTYPES
 from opserve.runtime.core.variants import Adaptation, InputSteps
 from opserve.runtime.graphs.basics.builder import Builder
 from opserve.runtime.graphs.basics.files import ModelWriter, read_model
 from opserve.runtime.graphs.basics.shapes import datatype_name, declared, onnx_type
 from opserve.runtime.graphs.basics.walk import rename, tensor_names, unzip_map
+from opserve.runtime.graphs.variants.arranging import Arrangement
 from opserve.runtime.graphs.variants.normalizing import Normalization, cast
-from opserve.runtime.layouts.axes import Axis, Layout, block_size, outer_axes, parse_pair
-from opserve.runtime.layouts.steps import Count, derive, shape_in, stored_sizes
 
 # Earlier opsets broadcast by other rules.
 _OLDEST_OPSET = 7
@@ -74,7 +73,7 @@ def _adapt_input(builder: Builder, graph: GraphProto, value: ValueInfoProto, ste
     if any(output.name == value.name for output in graph.output):
         raise InvalidError("it is also an output of the model, so its form cannot change")
     normalization = Normalization(steps, client_type, model_type)
-    arrangement = _Arrangement(value, steps, normalization.channels)
+    arrangement = Arrangement(value, steps, normalization.channels)
     tensor = normalization.add_to(
         builder, arrangement.to_plain(builder, value.name), arrangement.along_channels
     )
@@ -83,76 +82,6 @@ def _adapt_input(builder: Builder, graph: GraphProto, value: ValueInfoProto, ste
     builder.prepend_to(graph)
     arrangement.declare(value)
     value.type.tensor_type.elem_type = onnx_type(client_type)
-
-
-class _Arrangement:
-    """An input's way from the client's layout to the model's.
-
-    It passes through the model's layout without its blocks, where padding cannot be normalised by mistake.
-    """
-
-    def __init__(self, value: ValueInfoProto, steps: InputSteps, channels: int) -> None:
-        self._client: Layout = ()
-        self._model: Layout = ()
-        self._stored: dict[str, int] = {}
-        if steps.model_layout:
-            self._client, self._model = parse_pair(steps.layout or steps.model_layout, steps.model_layout)
-            shape = declared(value).shape
-            sizes = [axis.extent or -1 for axis in self._model] if shape is None else shape
-            dims = tuple("?" if size < 0 else size for size in sizes)
-            self._stored = stored_sizes(self._model, steps.model_layout, dims)
-        elif steps.layout or channels > 1:
-            raise InvalidError("ONNX declares no layout, so give 'model_layout' (such as NCHW) as well")
-        self._real = dict(self._stored)
-        if channels > 1:
-            self._real["C"] = self._checked_channels(channels)
-        self._plain = tuple(Axis(name, 1, None) for name in outer_axes(self._model))
-        for axis in self._client + self._model:
-            if axis.stride > 1 and axis.name not in self._stored:
-                raise InvalidError(
-                    f"the model leaves the size of {axis.name} open, so it cannot be in blocks"
-                )
-
-    def _checked_channels(self, channels: int) -> int:
-        if "C" not in outer_axes(self._model):
-            raise InvalidError("values per channel need a 'model_layout' with the axis C")
-        stored = self._stored.setdefault("C", channels)
-        if not stored - block_size(self._model, "C") < channels <= stored:
-            raise InvalidError(
-                f"scale, mean or deviation has {channels} values, but C is {stored} in the model"
-            )
-        return channels
-
-    def to_plain(self, builder: Builder, tensor: str) -> str:
-        return self._convert(builder, tensor, self._client, self._plain, self._real)
-
-    def to_model(self, builder: Builder, tensor: str) -> str:
-        return self._convert(builder, tensor, self._plain, self._model, self._stored)
-
-    def _convert(
-        self, builder: Builder, tensor: str, source: Layout, target: Layout, to: dict[str, int]
-    ) -> str:
-        shape = shape_in(source, self._real)
-        counts = {name: Count(real, to[name]) for name, real in self._real.items()}
-        return builder.follow(derive(source, target, shape, counts), tensor, shape)
-
-    def along_channels(self, numbers: Array) -> Array:
-        if numbers.size == 1:
-            return numbers.reshape(())
-        return numbers.reshape(-1, *[1] * (len(self._plain) - 1 - outer_axes(self._plain)["C"]))
-
-    def declare(self, value: ValueInfoProto) -> None:
-        """Gives the input the client's shape. Variable sizes keep their names."""
-        if not self._client:
-            return
-        old, positions = value.type.tensor_type.shape.dim, outer_axes(self._model)
-        shape = TensorShapeProto()
-        for size in shape_in(self._client, self._real):
-            if isinstance(size, int):
-                shape.dim.add(dim_value=size)
-            else:
-                shape.dim.append(old[positions[size]] if old else TensorShapeProto.Dimension())
-        value.type.tensor_type.shape.CopyFrom(shape)
 
 
 def _add_top_k(builder: Builder, graph: GraphProto, value: ValueInfoProto, k: int) -> None:

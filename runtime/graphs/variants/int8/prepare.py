@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, helper, numpy_helper
-from onnxruntime.quantization import quant_pre_process
 
+from opserve.runtime.engines import quantizer
 from opserve.runtime.graphs.basics.builder import Builder, opset_of
 from opserve.runtime.graphs.basics.files import (
     load_external_data,
@@ -34,15 +34,7 @@ def prepare(model: Path, folder: Path) -> Path:
     large, plain, folded = needs_external_data(proto), folder / "plain.onnx", folder / "folded.onnx"
     domains = {entry.domain for entry in proto.opset_import}
     write_loaded(proto, plain)
-    # Folds batch normalisation and constant nodes into weights, and inlines functions.
-    quant_pre_process(
-        plain,
-        folded,
-        skip_symbolic_shape=True,
-        skip_onnx_shape=True,
-        save_as_external_data=large,
-        all_tensors_to_one_file=True,
-    )
+    quantizer.fold(plain, folded, with_external_data=large)
     proto = read_model(folded)
     domains.update(node.domain for node in all_nodes(proto))
     for unused in [entry for entry in proto.opset_import if entry.domain not in domains]:

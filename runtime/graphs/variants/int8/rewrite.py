@@ -4,14 +4,10 @@ from collections.abc import Collection, Mapping
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
-from onnxruntime.quantization import CalibrationMethod, QuantType
-from onnxruntime.quantization.calibrate import TensorsData
-from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
-from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from opserve.runtime.core.device import Device
+from opserve.runtime.engines import quantizer
 from opserve.runtime.graphs.basics.builder import Builder
 from opserve.runtime.graphs.basics.files import load_external_data, read_model, write_loaded
 from opserve.runtime.graphs.basics.walk import all_graphs, reads, rename, tensor_names
@@ -51,38 +47,24 @@ def _quantize_graph(
     _read_through_copies(scope, nodes, ranges, builder)
     alone = _as_model(model, scope, nodes, builder)
     names = tensor_names(alone.graph)
-    bounds = {
-        name: (np.array(each.lowest, np.float32), np.array(each.highest, np.float32))
-        for name, each in ranges.items()
-        if name in names
-    }
-    result = QDQQuantizer(
+    quantized = quantizer.quantize_nodes(
         alone,
+        nodes,
+        {name: (each.lowest, each.highest) for name, each in ranges.items() if name in names},
+        device,
         per_channel=builder.opset >= PER_CHANNEL_OPSET,
         # Where 8-bit weights would need a slower kernel to stay exact, 7 bits keep the fast one.
-        reduce_range=not device.is_accelerator and products_saturate(),
-        weight_qType=QuantType.QInt8,
-        # The CPU's fast kernels take unsigned data; accelerators want it signed and centred on zero.
-        activation_qType=QuantType.QInt8 if device.is_accelerator else QuantType.QUInt8,
-        tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
-        nodes_to_quantize=[node.name for node in nodes],
-        nodes_to_exclude=[],
-        op_types_to_quantize=[node.op_type for node in nodes],
-        extra_options={
-            "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
-            "ActivationSymmetric": device.is_accelerator,
-            "QuantizeBias": not device.is_accelerator,
-        },
-    ).quantize_model()
+        seven_bit_weights=not device.is_accelerator and products_saturate(),
+    )
     if graph is not model.graph:
         # The quantizer's names are unique in this graph only.
-        for name in sorted(tensor_names(result.graph) - names):
-            rename(result.graph, name, unique := builder.fresh(name))
-            for tensor in result.graph.initializer:
+        for name in sorted(tensor_names(quantized) - names):
+            rename(quantized, name, unique := builder.fresh(name))
+            for tensor in quantized.initializer:
                 tensor.name = unique if tensor.name == name else tensor.name
-    graph.initializer.extend(result.graph.initializer)
+    graph.initializer.extend(quantized.initializer)
     del graph.node[:], graph.value_info[:]
-    graph.node.extend(_in_order(result.graph))
+    graph.node.extend(_in_order(quantized))
 
 
 def _read_through_copies(
@@ -121,7 +103,6 @@ def _as_model(model: ModelProto, scope: Scope, nodes: list[NodeProto], builder: 
     # The quantizer does not see what subgraphs read, but it keeps the name of every output.
     kept = exposed_names(scope.graph)
     graph.output.extend(value for value in graph.value_info if value.name in kept)
-    add_infer_metadata(alone)
     return alone
 
 

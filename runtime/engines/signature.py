@@ -1,0 +1,67 @@
+"""The inputs and outputs of an open model, in the protocol's terms."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import Shape, TensorSpec
+from opserve.runtime.engines.session import Session
+
+_DATATYPES = {
+    "float": "FP32",
+    "double": "FP64",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "string": "BYTES",
+    "bool": "BOOL",
+    **{f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_TYPE = re.compile(
+    r"(?P<optional>optional\()?(?P<sequence>seq\()?(?P<map>map\(\w+,)?tensor\((?P<element>\w+)\)+"
+)
+
+
+def inputs_of(session: Session, scalars: Collection[str]) -> list[TensorSpec]:
+    """onnxruntime reports a scalar and an unknown rank alike, so the caller names the `scalars`."""
+    engine = session.engine
+    return [_describe(each, "input", each.name in scalars) for each in engine.get_inputs()] + [
+        _describe(each, "input", each.name in scalars, optional=True)
+        for each in engine.get_overridable_initializers()
+    ]
+
+
+def outputs_of(session: Session, scalars: Collection[str]) -> list[TensorSpec]:
+    """Leaves out the outputs that the server added for its own use."""
+    outputs = session.engine.get_outputs()[: len(session.output_names)]
+    return [_describe(each, "output", each.name in scalars) for each in outputs]
+
+
+def inputs_without_default(session: Session) -> dict[str, Shape]:
+    """The shape of each input for which the model stores no value."""
+    return {each.name: _shape_of(each) for each in session.engine.get_inputs()}
+
+
+def _shape_of(value: Any) -> Shape:
+    return tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
+
+
+def _describe(value: Any, role: str, is_scalar: bool, optional: bool = False) -> TensorSpec:
+    kind = _TYPE.fullmatch(value.type)
+    datatype = kind and _DATATYPES.get(kind["element"])
+    is_container = kind and (kind["sequence"] or kind["map"])
+    if (
+        not (kind and datatype)
+        or (is_container and role == "input")
+        or (datatype == "BF16" and role == "output")
+    ):
+        raise InvalidError(
+            f"{role} '{value.name}' has the type {value.type}, which cannot be served; "
+            "cast or reshape it to a plain tensor inside the model"
+        )
+    shape: Shape | None = _shape_of(value)
+    if is_container:
+        shape = (-1, -1) if kind["map"] else None
+    elif not shape and not is_scalar:
+        shape = None
+    return TensorSpec(value.name, datatype, shape, optional or bool(kind["optional"]))
