@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from opserve.runtime.core.errors import InvalidError
@@ -14,7 +13,7 @@ INTEGER_RANGES = {"BOOL": (0, 1)} | {
     if dtype.kind in "iu"
 }
 _LARGEST = {datatype: highest for datatype, (_, highest) in INTEGER_RANGES.items()} | {
-    datatype: int(ml_dtypes.finfo(DTYPES[datatype]).max) for datatype in FLOATS
+    datatype: int(np.nextafter(*np.array([np.inf, 0], DTYPES[datatype]))) for datatype in FLOATS
 }
 
 

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Shape, TensorSpec
-from opserve.runtime.engines.session import Session
+from opserve.runtime.engines.session import Declaration, Session
 
 _DATATYPES = {
     "float": "FP32",
@@ -24,29 +23,16 @@ _TYPE = re.compile(
 
 def inputs_of(session: Session, scalars: Collection[str]) -> list[TensorSpec]:
     """onnxruntime reports a scalar and an unknown rank alike, so the caller names the `scalars`."""
-    engine = session.engine
-    return [_describe(each, "input", each.name in scalars) for each in engine.get_inputs()] + [
-        _describe(each, "input", each.name in scalars, optional=True)
-        for each in engine.get_overridable_initializers()
+    return [_describe(each, "input", each.name in scalars) for each in session.inputs] + [
+        _describe(each, "input", each.name in scalars, optional=True) for each in session.optional_inputs
     ]
 
 
 def outputs_of(session: Session, scalars: Collection[str]) -> list[TensorSpec]:
-    """Leaves out the outputs that the server added for its own use."""
-    outputs = session.engine.get_outputs()[: len(session.output_names)]
-    return [_describe(each, "output", each.name in scalars) for each in outputs]
+    return [_describe(each, "output", each.name in scalars) for each in session.outputs]
 
 
-def inputs_without_default(session: Session) -> dict[str, Shape]:
-    """The shape of each input for which the model stores no value."""
-    return {each.name: _shape_of(each) for each in session.engine.get_inputs()}
-
-
-def _shape_of(value: Any) -> Shape:
-    return tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
-
-
-def _describe(value: Any, role: str, is_scalar: bool, optional: bool = False) -> TensorSpec:
+def _describe(value: Declaration, role: str, is_scalar: bool, optional: bool = False) -> TensorSpec:
     kind = _TYPE.fullmatch(value.type)
     datatype = kind and _DATATYPES.get(kind["element"])
     is_container = kind and (kind["sequence"] or kind["map"])
@@ -59,7 +45,7 @@ def _describe(value: Any, role: str, is_scalar: bool, optional: bool = False) ->
             f"{role} '{value.name}' has the type {value.type}, which cannot be served; "
             "cast or reshape it to a plain tensor inside the model"
         )
-    shape: Shape | None = _shape_of(value)
+    shape: Shape | None = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
     if is_container:
         shape = (-1, -1) if kind["map"] else None
     elif not shape and not is_scalar:

@@ -7,6 +7,7 @@ it is called, which keeps onnx and the engine out of the supervisor.
 from pathlib import Path
 from typing import Any
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.bundle import Bundle
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
@@ -66,14 +67,16 @@ def try_example(model: Model, device: Device, example: list[Tensor], seconds: fl
     return try_example(model, device, example, seconds)
 
 
-def measure(model: Model, device: Device, inputs: list[Tensor], runs: int, seconds: float) -> list[RunTrace]:
+def measure(
+    model: Model, device: Device, inputs: list[Tensor], runs: int, seconds: float, build: Build | None = None
+) -> list[RunTrace]:
     from opserve.runtime.graphs.plans.measuring import measure
 
-    return measure(model, device, inputs, runs, seconds)
+    return measure(model, device, inputs, runs, seconds, build or model.build)
 
 
 def build_plan(
-    model: Path,
+    build: Build | Path,
     device: Device,
     taken: list[TensorSpec],
     given: list[TensorSpec],
@@ -81,7 +84,7 @@ def build_plan(
 ) -> dict[str, Any]:
     from opserve.runtime.graphs.plans.plan import build_plan
 
-    return build_plan(model, device, taken, given, example)
+    return build_plan(Build(str(build)) if isinstance(build, Path) else build, device, taken, given, example)
 
 
 def replace_weights(model: Path, weights: Path, target: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, cast
 import msgspec
 import numpy as np
 
+from opserve.runtime.core.conversions import Conversion as Conversion
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.tensors import DATATYPES, FLOATS, Array, Shape
 from opserve.runtime.layouts import moves
@@ -30,21 +31,6 @@ MAX_RESULT_BYTES = 2 << 30
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _ALIGNMENT = re.compile(r"\s*(?:([A-Z])\s*[=:]\s*)?([0-9]{1,9})\s*")
-
-
-class Conversion(msgspec.Struct, frozen=True):
-    """`channels` and `filters` are the real sizes of C and K; without them, all that is stored is real.
-
-    `align` holds (axis, multiple) pairs for the result, and `zero_point` is what padding holds.
-    """
-
-    source: str
-    target: str
-    channels: int | None = None
-    bits: int | None = None
-    zero_point: int | float = 0
-    align: tuple[tuple[str, int], ...] = ()
-    filters: int | None = None
 
 
 class _Parameters(msgspec.Struct, rename={"source": "from", "target": "to"}):

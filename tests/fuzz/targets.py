@@ -17,7 +17,7 @@ import atheris
 
 with atheris.instrument_imports(include=["opserve", "tarfile", "zipfile"]):
     from opserve.runtime.core.errors import OpserveError
-    from opserve.runtime.graphs.reading import intake
+    from opserve.runtime.graphs.reading import intake, parsing
     from opserve.runtime.layouts.conversion import parse_conversion
     from opserve.runtime.runtime import RuntimeSettings
     from opserve.runtime.triton import schema
@@ -107,7 +107,7 @@ def as_file(data):
 def upload(data):
     with as_file(data) as path:
         if model := intake.unpack(path, path.with_name("files"), 1 << 20).model:
-            intake.external_sizes(intake.parse(model))
+            parsing.external_sizes(parsing.parse(model))
 
 
 def config(data):

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from onnx import ModelProto
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.plans import describe_end
 from opserve.runtime.core.tensors import Array, Tensor, TensorSpec
-from opserve.runtime.core.traces import NodeTime, parse_trace
-from opserve.runtime.engines import signature
+from opserve.runtime.core.traces import NodeTime
 from opserve.runtime.engines.ort_format import recorded_indices
 from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.basics.files import is_ort_format, read_model
@@ -27,7 +27,7 @@ Feeds = dict[str, Array]
 
 
 def build_plan(
-    model: Path,
+    build: Build,
     device: Device,
     taken: list[TensorSpec],
     given: list[TensorSpec],
@@ -39,14 +39,15 @@ def build_plan(
     `activation_bytes`, the sum of all task outputs at `activation_input_shapes`. Without that run,
     those shapes are None and the sum is of the shapes that are known, with variable sizes taken as 1.
     """
-    session, optimized = _open(model, device)
+    model = Path(build.path)
+    session, optimized = _open(build, device)
     compiled = is_ort_format(model)
     original = ModelProto() if compiled else read_model(model)
     weights = weight_bytes(optimized if compiled and optimized else original)
     known = (infer(optimized) if optimized else {}) | {
         name: each for name, each in infer(original).items() if each.shape is not None
     }
-    without_default = signature.inputs_without_default(session)
+    without_default = {value.name for value in session.inputs}
     inputs = [describe_end(spec) for spec in taken if spec.name in without_default]
     outputs = list(map(describe_end, given))
     feeds, executed = _probe(session, example)
@@ -75,14 +76,14 @@ def build_plan(
     }
 
 
-def _open(model: Path, device: Device) -> tuple[Session, ModelProto | None]:
+def _open(build: Build, device: Device) -> tuple[Session, ModelProto | None]:
     """A profiling session, and its graph unless a compiling provider keeps that to itself."""
     with tempfile.TemporaryDirectory(prefix="opserve-plan-") as folder:
         saved = Path(folder, "optimized.onnx")
         try:
-            return Session(model, device, profile=True, optimized_path=saved), read_model(saved)
+            return Session.of(build, device, profile=True, optimized_path=saved), read_model(saved)
         except InvalidError:
-            return Session(model, device, profile=True), None
+            return Session.of(build, device, profile=True), None
 
 
 def _probe(session: Session, example: list[Tensor] | None) -> tuple[Feeds, list[NodeTime]]:
@@ -93,7 +94,7 @@ def _probe(session: Session, example: list[Tensor] | None) -> tuple[Feeds, list[
         with contextlib.suppress(InvalidError):
             session.run(feeds)
             rows = [1]
-    runs = parse_trace(session.end_profiling(), rows)
+    runs = session.traces(rows)
     return feeds, runs[0].nodes if runs else []
 
 

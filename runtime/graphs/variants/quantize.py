@@ -9,7 +9,6 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.variants import QuantizeReport
-from opserve.runtime.engines import signature
 from opserve.runtime.engines.session import Session, explain
 from opserve.runtime.graphs.basics.files import ModelWriter, read_model, remove_model
 from opserve.runtime.graphs.fitting.locales import use_portable_locale
@@ -85,7 +84,7 @@ def _with_portable_locale(model: Path, folder: Path) -> Path:
 def _as_feeds(samples: list[list[Tensor]], session: Session) -> list[Arrays]:
     """A lone request is taken row by row, if the model's inputs all leave their first size open."""
     feeds = [{tensor.name: tensor.array() for tensor in sample} for sample in samples]
-    open_rows = all(shape[:1] == (-1,) for shape in signature.inputs_without_default(session).values())
+    open_rows = all(each.shape and not isinstance(each.shape[0], int) for each in session.inputs)
     if len(feeds) == 1 and open_rows and len(rows := {array.shape[:1] for array in feeds[0].values()}) == 1:
         count = sum(rows.pop())
         feeds = [{name: array[row : row + 1] for name, array in feeds[0].items()} for row in range(count)]

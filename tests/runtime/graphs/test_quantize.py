@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Tensor
@@ -75,7 +76,9 @@ def quantized(path, batches, tolerance=0.1):
 
 
 def op_counts(path):
-    return collections.Counter(task["op_type"] for task in build_plan(path, Device(), [], [], None)["tasks"])
+    return collections.Counter(
+        task["op_type"] for task in build_plan(Build(str(path)), Device(), [], [], None)["tasks"]
+    )
 
 
 @pytest.mark.parametrize(

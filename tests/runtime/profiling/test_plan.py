@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,9 +11,9 @@ import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.traces import parse_trace
 from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.plans import plan as plan_module
 from opserve.runtime.graphs.plans.plan import build_plan
@@ -45,7 +46,7 @@ RESIDUAL_FEEDS = {"x": np.ones((1, 16, 8, 8), np.float32)}
 def planned(path, device, try_out=True):
     """On the inputs that inspection found the model to take, as when serving."""
     facts = inspect(path, device, try_out)
-    return build_plan(path, device, facts.inputs, facts.outputs, facts.trial.warm_up)
+    return build_plan(Build(str(path)), device, facts.inputs, facts.outputs, facts.trial.warm_up)
 
 
 def saved(folder, text, names=(), **options):
@@ -62,7 +63,7 @@ def saved(folder, text, names=(), **options):
 def profile(path, feeds, device=Device()):  # noqa: B008
     session = Session(path, device, profile=True)
     session.run(feeds)
-    return summarize(parse_trace(session.end_profiling(), [1]))
+    return summarize(session.traces([1]))
 
 
 def identities(rows):
@@ -123,12 +124,12 @@ def test_a_model_with_no_known_inputs_still_has_a_plan(tmp_path):
 
 
 def test_a_provider_that_cannot_save_its_graph(tmp_path, monkeypatch):
-    def refusing(path, device, **options):
+    def refusing(build, device, **options):
         if "optimized_path" in options:
             raise InvalidError("Unable to serialize model as it contains compiled nodes")
-        return Session(path, device, **options)
+        return Session.of(build, device, **options)
 
-    monkeypatch.setattr(plan_module, "Session", refusing)
+    monkeypatch.setattr(plan_module, "Session", SimpleNamespace(of=refusing))
     path = saved(tmp_path, RESIDUAL)
     plan, summary = planned(path, Device()), profile(path, RESIDUAL_FEEDS)
     assert identities(plan["tasks"]) == identities(summary["nodes"])

@@ -8,8 +8,9 @@ import pytest
 
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError, OpserveError
-from opserve.runtime.core.traces import MAX_NESTED_NODES, NodeTime, RunTrace, parse_trace
+from opserve.runtime.core.traces import NodeTime, RunTrace
 from opserve.runtime.engines.session import Session
+from opserve.runtime.engines.traces import MAX_NESTED_NODES, parse_trace
 from opserve.runtime.profiling.report import chrome_trace, summarize
 
 LOOP = """<ir_version: 10, opset_import: ["": 17]>

@@ -1,5 +1,0 @@
-"""Moved to reading.inspection."""
-
-from opserve.runtime.graphs.reading.inspection import inspect
-
-__all__ = ["inspect"]
