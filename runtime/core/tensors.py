@@ -150,6 +150,8 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     labels: tuple[str, ...] = ()
     # Set on a top-k output that `adapt` added: the name of the output that holds the class indices.
     indices: str | None = None
+    # Set where `adapt` narrows an input: the datatypes that its values are converted to, in order.
+    narrowed_to: tuple[str, ...] = ()
     # A hidden tensor is left out of the metadata, and out of replies unless it is asked for by name.
     hidden: bool = False
 

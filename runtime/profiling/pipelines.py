@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from opserve.runtime.core.model import Model, Pipeline
+from opserve.runtime.core.plans import describe_end
 from opserve.runtime.core.traces import RunTrace
-from opserve.runtime.profiling.report import Report, describe_end
+from opserve.runtime.profiling.report import Report
 from opserve.runtime.serving import pipelines
 
 

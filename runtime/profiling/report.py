@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from opserve.runtime.core.tensors import TensorSpec, is_fixed
 from opserve.runtime.core.traces import NodeTime, RunTrace
 
 Report = dict[str, Any]
@@ -30,16 +29,6 @@ def category(op_type: str) -> str:
     if op_type.startswith("Memcpy"):
         return "copy"
     return "layout" if op_type in _LAYOUT_OPS else "compute"
-
-
-def describe_end(spec: TensorSpec) -> Report:
-    """A plan's entry for an input or an output."""
-    return {
-        "name": spec.name,
-        "datatype": spec.datatype,
-        "shape": None if spec.shape is None else list(spec.shape),
-        "shape_known": is_fixed(spec.shape),
-    }
 
 
 def duration_text(seconds: float) -> str:
