@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opserve.runtime.core import host
+from opserve.runtime.core.environment import set_library_defaults
 from opserve.runtime.ipc.peer import Peer
 
 _PR_SET_PDEATHSIG = 1
@@ -38,19 +39,21 @@ class Child:
         self._connection, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *(each.fileno() for each in inherited)]
         # The child gets the parent's import path, so no module in the working directory can shadow one.
+        path = [each for each in sys.path if isinstance(each, str)]
         code = (
             f"import signal, sys; signal.signal({signal.SIGTERM:d}, signal.SIG_IGN); "
-            f"sys.path[:] = {sys.path!r}; from {__name__} import enter; "
+            f"sys.path[:] = {path!a}; from {__name__} import enter; "
             f"enter({main!r}, {os.getpid()}, {descriptors!r})"
         )
-        without_keys = {name: value for name, value in os.environ.items() if not name.startswith("OPSERVE_")}
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("OPSERVE_")}
+        set_library_defaults(variables)
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._connection)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code, f"opserve-{title}"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**without_keys, **(environment or {})},
+                env={**variables, **(environment or {})},
                 process_group=0,  # Ctrl-C must reach only the parent, which then drains.
             )
             on_failure.pop_all()

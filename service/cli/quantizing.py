@@ -1,13 +1,12 @@
 """`opserve quantize`: sends the samples, shows the verdict, and fetches the result."""
 
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from opserve.runtime.core.errors import InvalidError, OpserveError
-from opserve.runtime.graphs import files, intake
+from opserve.runtime.lifecycle.local_files import extract_model
 from opserve.runtime.profiling.report import duration_text
 from opserve.service.cli import inputs, terminal, uploads
 from opserve.service.cli.client import model_path
@@ -64,14 +63,11 @@ def _show(report: Any) -> None:
 
 
 def _fetch(target: Target, path: str, output: Path) -> None:
-    """A .zip is the whole export. Anything else is the model, with external data beside it as NAME.data."""
+    """Saves a version: as the whole export if `output` is a .zip, else as a model with its OUTPUT.data."""
     with tempfile.TemporaryDirectory(prefix=".opserve-", dir=output.parent) as folder:
         archive = Path(folder, "export.zip")
         target.client.download(f"{path}/export", archive)
         if output.suffix.lower() == ".zip":
             archive.replace(output)
-            return
-        model = intake.unpack(archive, Path(folder, "files"), sys.maxsize).model
-        assert model is not None, "only a model with a graph can have been quantized"
-        files.remove_model(output)
-        files.ModelWriter(model, output).save(files.read_model(model))
+        else:
+            extract_model(archive, Path(folder, "files"), output)

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.runtime.core import names
-from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.files.archives import is_archive
-from opserve.runtime.graphs.formats import may_have_external_data
+from opserve.runtime.lifecycle.local_files import files_to_pack
 from opserve.service.cli import terminal
 from opserve.service.cli.client import Address, Client, model_path
 
@@ -42,7 +40,7 @@ def name_of(source: Path) -> str:
 
 def upload(client: Client, source: Path, name: str) -> Any:
     """Uploads a file or folder as the next version of `name`, and returns that version's metadata."""
-    members = _folder_files(source) if source.is_dir() else _model_files(source)
+    members = files_to_pack(source)
     parts: list[bytes | Path] = _tar_parts(members) if members else [source]
     size = sum(len(part) if isinstance(part, bytes) else part.stat().st_size for part in parts)
     with terminal.transfers() as progress:
@@ -55,39 +53,6 @@ def upload(client: Client, source: Path, name: str) -> Any:
             progress.reset(task, total=None, completed=size, description="Checking and loading")
 
         return client.json("PUT", model_path(name), content=body(), headers={"content-length": str(size)})
-
-
-def _folder_files(folder: Path) -> dict[str, Path]:
-    """A folder's files, except hidden ones. Links are followed, because hubs' caches consist of links."""
-    files: dict[str, Path] = {}
-    for parent, folders, filenames in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if name[0] != "."]
-        paths = (Path(parent, name) for name in filenames if name[0] != ".")
-        files |= {str(path.relative_to(folder)): path for path in paths if path.is_file()}
-    if not any(name.lower().endswith((".onnx", ".ort", ".pbtxt", "opserve.json")) for name in files):
-        raise InvalidError(f"the folder '{folder}' holds no .onnx or .ort file")
-    return files
-
-
-def _model_files(model: Path) -> dict[str, Path]:
-    """The model and its external data files, by archive name. Empty if the file can be sent as it is."""
-    if model.exists() and not model.is_file():
-        raise InvalidError(f"'{model}' is neither a file nor a folder")
-    if is_archive(model) or not may_have_external_data(model):
-        return {}
-    from opserve.runtime.core import bundle
-    from opserve.runtime.graphs.reading import intake
-
-    try:
-        proto = intake.parse(model)
-    except InvalidError:
-        return {}  # The server's error will say what kind of file this is.
-    files = {}
-    for location in intake.external_sizes(proto):
-        if not (found := next(filter(Path.is_file, bundle.places_of(model, location)), None)):
-            raise InvalidError(f"'{model}' keeps weights in '{location}', which is not beside it")
-        files[location] = found
-    return {"model.onnx": model, **files} if files else {}
 
 
 def _tar_parts(members: dict[str, Path]) -> list[bytes | Path]:

@@ -1,28 +1,19 @@
 """Reads a tensor's `data` from JSON, without a Python object for each number."""
 
-import contextvars
 import decimal
 import math
 
 import msgspec
 import numpy as np
 
+from opserve.runtime.core.casting import INTEGER_RANGES, misfit, narrowed
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import DTYPES, FLOATS, Array, Shape, Tensor, checked_count, pack_strings
 from opserve.service.protocol.json_text import PIECE_BYTES, STAND_INS, in_pieces, split_at_strings
 from opserve.service.protocol.nesting import NOT_STRUCTURE, check_nesting, miscount
 from opserve.service.protocol.numbers import WIDE, parse_numbers
 
-_RANGES = {"BOOL": (0, 1)} | {
-    datatype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-    for datatype, dtype in DTYPES.items()
-    if dtype.kind in "iu"
-}
 _decode_strings = msgspec.json.Decoder(list[str]).decode
-
-# Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
-_raising = contextvars.Context()
-_raising.run(np.seterr, over="raise")
 
 
 def read(name: str, datatype: str, shape: Shape, text: bytes) -> Tensor:
@@ -54,7 +45,7 @@ def read_unchecked(
         stop = text.find(b",", start + PIECE_BYTES, end)
         stop = end if stop < 0 else stop
         parts.append(
-            _narrowed(name, datatype, parse_numbers(datatype, b"".join((b"[", view[start:stop], b"]")))).data
+            narrowed(name, datatype, parse_numbers(datatype, b"".join((b"[", view[start:stop], b"]")))).data
         )
         missing_bytes -= parts[-1].nbytes or missing_bytes + 1  # An empty piece is a stray comma.
         start = stop + 1
@@ -88,26 +79,7 @@ def _read_numbers(name: str, datatype: str, text: bytes) -> Array:
         if datatype not in FLOATS and b".0," in text:  # Whole numbers from a float array.
             return _read_numbers(name, datatype, text.replace(b".0,", b" ,").replace(b".0]", b"]"))
         values = _read_exactly(name, datatype, text)
-    return _narrowed(name, datatype, values)
-
-
-def _narrowed(name: str, datatype: str, values: Array) -> Array:
-    dtype = DTYPES[datatype]
-    if dtype is values.dtype:
-        return values
-    if datatype in _RANGES:
-        lowest, highest = _RANGES[datatype]
-        if len(values) and (values.min() < lowest or values.max() > highest):
-            raise _misfit(name, datatype, str(values[(values < lowest) | (values > highest)][0]))
-        return values.astype(dtype)
-    try:
-        narrow: Array = _raising.copy().run(values.astype, dtype)
-        if datatype != "BF16" or np.array_equal(np.isfinite(narrow), np.isfinite(values)):
-            return narrow
-    except FloatingPointError:
-        pass
-    finite = values[np.isfinite(values)]
-    raise _misfit(name, datatype, str(finite[np.abs(finite).argmax()]))
+    return narrowed(name, datatype, values)
 
 
 def _read_exactly(name: str, datatype: str, text: bytes) -> Array:
@@ -123,7 +95,7 @@ def _read_exactly(name: str, datatype: str, text: bytes) -> Array:
             return values
     except ValueError:
         pass
-    raise _misfit(
+    raise misfit(
         name, datatype, next(token for token in tokens if not _is_float(token)).decode(errors="replace")
     )
 
@@ -136,14 +108,14 @@ def _is_float(token: bytes) -> bool:
 
 
 def _integer(name: str, datatype: str, token: bytes) -> int:
-    text, (lowest, highest) = token.decode(errors="replace"), _RANGES[datatype]
+    text, (lowest, highest) = token.decode(errors="replace"), INTEGER_RANGES[datatype]
     try:
         number = decimal.Decimal(text)
         if lowest <= number <= highest and number == number.to_integral_value():
             return int(number)
     except decimal.InvalidOperation:
         pass
-    raise _misfit(name, datatype, text)
+    raise misfit(name, datatype, text)
 
 
 def _read_strings(name: str, shape: Shape, count: int, text: bytes) -> bytes:
@@ -170,17 +142,3 @@ def _read_strings(name: str, shape: Shape, count: int, text: bytes) -> bytes:
     if found != count:
         raise miscount(name, shape, found)
     return b"".join(packed)
-
-
-def _misfit(name: str, datatype: str, value: str) -> InvalidError:
-    expected = "a number within its range"
-    if datatype in _RANGES:
-        expected = (
-            "true or false"
-            if datatype == "BOOL"
-            else "a whole number from {} to {}".format(*_RANGES[datatype])
-        )
-    return InvalidError(
-        f"input '{name}' is {datatype} and cannot hold {value.strip()[:40] or 'an empty list'}; "
-        f"expected {expected}"
-    )

@@ -1,0 +1,53 @@
+"""Which numbers fit which datatype. JSON requests and the Python API both follow these rules."""
+
+import contextvars
+
+import numpy as np
+
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.tensors import DTYPES, Array
+
+# By datatype: the lowest and the highest value.
+INTEGER_RANGES = {"BOOL": (0, 1)} | {
+    datatype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    for datatype, dtype in DTYPES.items()
+    if dtype.kind in "iu"
+}
+
+# Running a cast in this context makes overflow an error, for a fraction of the cost of `np.errstate`.
+_raising = contextvars.Context()
+_raising.run(np.seterr, over="raise")
+
+
+def narrowed(name: str, datatype: str, values: Array) -> Array:
+    """Casts the flat `values` of input `name`, which must be whole if the datatype is. Raises on overflow."""
+    dtype = DTYPES[datatype]
+    if dtype is values.dtype:
+        return values
+    if datatype in INTEGER_RANGES:
+        lowest, highest = INTEGER_RANGES[datatype]
+        if len(values) and (values.min() < lowest or values.max() > highest):
+            raise misfit(name, datatype, str(values[(values < lowest) | (values > highest)][0]))
+        return values.astype(dtype)
+    try:
+        narrow: Array = _raising.copy().run(values.astype, dtype)
+        if datatype != "BF16" or np.array_equal(np.isfinite(narrow), np.isfinite(values)):
+            return narrow
+    except FloatingPointError:
+        pass
+    finite = values[np.isfinite(values)]
+    raise misfit(name, datatype, str(finite[np.abs(finite).argmax()]))
+
+
+def misfit(name: str, datatype: str, value: str) -> InvalidError:
+    expected = "a number within its range"
+    if datatype in INTEGER_RANGES:
+        expected = (
+            "true or false"
+            if datatype == "BOOL"
+            else "a whole number from {} to {}".format(*INTEGER_RANGES[datatype])
+        )
+    return InvalidError(
+        f"input '{name}' is {datatype} and cannot hold {value.strip()[:40] or 'an empty list'}; "
+        f"expected {expected}"
+    )
