@@ -14,6 +14,7 @@ import msgspec
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.bundle import Settings
+from opserve.runtime.store.memory import MemoryObjects
 from opserve.runtime.store.objects import STAGING, FolderObjects, Objects
 
 T = TypeVar("T")
@@ -55,9 +56,12 @@ def alias(name: str) -> str:
 
 
 class Store:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str | None) -> None:
+        """Without a location, the store is kept in memory."""
         self._objects: Objects
-        if location.startswith("s3://"):
+        if location is None:
+            self._objects = MemoryObjects()
+        elif location.startswith("s3://"):
             try:
                 from opserve.runtime.store.s3 import S3Objects
             except ImportError:
