@@ -1,4 +1,4 @@
-"""What is asked of a model's variants, and what is reported. Imports neither onnx nor onnxruntime."""
+"""The request for an adapted variant of a model, and the report on a quantized one."""
 
 import math
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from opserve.runtime.core.errors import InvalidError
 
 DEFAULT_TOLERANCE = 0.02
 # One number for all channels, or one for each.
-# An integer stays one, since a float would round a time in nanoseconds.
+# An integer is not converted, since a float would round a time in nanoseconds.
 PerChannel = int | float | Annotated[list[int | float], msgspec.Meta(min_length=1)]
 
 

@@ -54,7 +54,7 @@ def parse_layout(text: str) -> Layout:
 
 
 def outer_axes(layout: Layout) -> dict[str, int]:
-    """Each name's outer dimension."""
+    """For each axis name, the index of its outermost dimension."""
     return {axis.name: index for index, axis in enumerate(layout) if axis.extent is None}
 
 

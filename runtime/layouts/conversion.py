@@ -206,7 +206,7 @@ def _plan_packed(
     last = target[-1]
     real, stored = counts.get(last.name, (1, 1))
     if last.extent is None and last.name in "CK":
-        # Only for these can a parameter trim the extra value on the way back.
+        # Only C and K may gain a value, since 'channels' and 'filters' can trim it on the way back.
         stored = stored if stored % 2 == 0 else stored + dict(conversion.align).get(last.name, 1)
         counts[last.name] = Count(real, stored)
     if (last.extent or stored) % 2:

@@ -43,7 +43,7 @@ def _merged_shape(view: Array) -> list[int]:
 
 
 def _widened(view: Array) -> Array:
-    """Elements as plain bytes; a last axis that does not move becomes one wide element."""
+    """A view whose elements are plain bytes. A last axis that does not move becomes one wide element."""
     if view.ndim > 1 and view.strides[-1] == view.itemsize:
         return view.view(_bytes_type(view.shape[-1] * view.itemsize))[..., 0]
     return view.view(_bytes_type(view.itemsize))

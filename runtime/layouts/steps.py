@@ -1,7 +1,8 @@
-"""Derives the steps that turn one layout into another. Knows shapes only, so any executor can follow them.
+"""Derives the steps that turn one layout into another, from shapes alone. Numpy or a graph runs them.
 
-Both layouts cut each named axis at some strides. Cut at all of them, they are the same pieces in two
-orders: so a conversion is pad, reshape, transpose, reshape and trim, less the steps that change nothing.
+Each layout cuts the named axes into blocks. If the axes are cut wherever either layout cuts them, both
+layouts consist of the same pieces, in different orders. So every conversion is: pad, reshape, transpose,
+reshape and trim. Steps that change nothing are left out.
 """
 
 import itertools
@@ -14,7 +15,7 @@ import msgspec
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.layouts.axes import UNIT, Layout, LayoutAxis, block_size, outer_axes
 
-# A size known only at run time is its axis's name.
+# A size that is known only at run time is written as the name of its axis.
 Dim = int | str
 Dims = tuple[Dim, ...]
 # Part of a tensor: (dimension, start, stop) for each dimension that is not taken whole.
@@ -22,7 +23,7 @@ Region = tuple[tuple[int, int, int], ...]
 
 
 class LayoutStep(msgspec.Struct, frozen=True):
-    """`shape` is that of the step's result."""
+    """One step of a conversion. `shape` is the shape of its result."""
 
     shape: Dims
 
@@ -57,7 +58,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def stored_sizes(layout: Layout, text: str, shape: Dims) -> dict[str, int]:
-    """The size of each named axis where it is known, padding included, once `shape` fits the layout."""
+    """Checks that `shape` fits the layout. Returns the known size of each named axis, padding included."""
     if len(shape) != len(layout):
         raise InvalidError(f"layout {text} has {len(layout)} dimensions, but the shape is {list(shape)}")
     sizes = {}
@@ -80,7 +81,10 @@ def shape_in(layout: Layout, sizes: Mapping[str, int]) -> Dims:
 
 
 def derive(source: Layout, target: Layout, shape: Dims, counts: Mapping[str, Count]) -> list[LayoutStep]:
-    """`counts` must cover every axis that either layout blocks; those it lacks keep their unknown size."""
+    """The steps from `source` to `target`.
+
+    `counts` must have every axis that either layout blocks. An axis that it lacks keeps its unknown size.
+    """
     clashing = {name for name in counts if not _nested(_cuts(name, source, target))}
     if clashing:
         # Blocks such as 4 and 6 have no common pieces, so those axes are made whole on the way.
@@ -150,7 +154,7 @@ def _pieces(layout: Layout, other: Layout) -> Layout:
 
 
 def _blanks(source: Layout, counts: Mapping[str, Count]) -> Iterator[Region]:
-    """The unused end of each last block, where the result would keep it. It may hold anything."""
+    """The parts of the source's padding that the result would keep. They may hold any values."""
     for name, outer in outer_axes(source).items():
         real, stored = counts.get(name, (0, 0))
         last, used = divmod(real, source[outer].stride)

@@ -14,7 +14,7 @@ _DEFAULT_OPSET = 13
 
 
 def opset_of(model: ModelProto) -> int:
-    """The version of the standard ops. A model of classical ML ops alone is given one."""
+    """The model's version of the standard ops. If it imports none, an import is added to the model."""
     for entry in model.opset_import:
         if entry.domain in ("", "ai.onnx"):
             return entry.version
@@ -23,17 +23,20 @@ def opset_of(model: ModelProto) -> int:
 
 
 class Builder:
-    """Collects nodes until they are placed. Methods take and return tensor names."""
+    """Collects new nodes until they are placed in a graph. Methods take and return tensor names.
 
-    def __init__(self, model: ModelProto, scope: str) -> None:
+    Every new name begins with `prefix`.
+    """
+
+    def __init__(self, model: ModelProto, prefix: str) -> None:
         self.opset = opset_of(model)
-        self._scope = scope
+        self._prefix = prefix
         self._taken = tensor_names(model.graph) | {node.name for node in all_nodes(model)}
         self._numbers = itertools.count()
         self._nodes: list[NodeProto] = []
 
     def fresh(self, hint: str) -> str:
-        names = (f"{self._scope}/{hint}_{number}" for number in self._numbers)
+        names = (f"{self._prefix}/{hint}_{number}" for number in self._numbers)
         return next(name for name in names if name not in self._taken)
 
     def add(self, op_type: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
@@ -45,7 +48,7 @@ class Builder:
         return self.add("Constant", value=numpy_helper.from_array(array))
 
     def add_with_lists(self, op_type: str, tensor: str, since: int, **lists: Sequence[int]) -> str:
-        """For ops whose lists of integers were attributes before opset `since`, and inputs from then on."""
+        """Adds an op that takes `lists` as attributes before opset `since`, and as inputs from then on."""
         if self.opset < since:
             return self.add(op_type, tensor, outputs=(), **lists)
         return self.add(

@@ -1,4 +1,4 @@
-"""The tensors whose values a model fixes, by the names under which each of its graphs reads them."""
+"""Reads a node's op, inputs and attributes, and finds the constant tensors that each graph can read."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -29,7 +29,7 @@ def setting(node: NodeProto, name: str, default: int = 0) -> int:
 
 
 def constants_in(graph: GraphProto, outer: Constants | None = None) -> Constants:
-    """Leaves out an initializer that is also an input, since a request can replace it."""
+    """The constants that `graph` can read. An initializer that is also an input is not constant."""
     found = {**(outer or {}), **{tensor.name: tensor for tensor in graph.initializer}}
     for value in graph.input:
         found.pop(value.name, None)

@@ -11,10 +11,10 @@ from onnx import ModelProto, TensorProto
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.graphs.basics.walk import all_tensors, tensor_bytes, weight_bytes
 
-# The engine maps external weights that start on a page.
+# The engine can memory-map an external weight only if it starts on a page boundary.
 _PAGE_BYTES = 4096
 _CHUNK_BYTES = 1 << 24
-# A protobuf message ends at 2 GiB.
+# Larger weights go to external data, because a protobuf message cannot exceed 2 GiB.
 _INLINE_BYTES = 1 << 30
 
 
@@ -57,12 +57,12 @@ def external_bytes(tensor: TensorProto, model: Path) -> Iterator[bytes]:
 
 
 class ModelWriter:
-    """Writes a changed copy of the model at `source`. What was external goes to one file beside `target`."""
+    """Writes a changed copy of the model at `source`. External data goes to one file beside `target`."""
 
     def __init__(self, source: Path, target: Path) -> None:
         self._source, self._target = source, target
         self._data = _data_path(target)
-        # Holding the tensors keeps their ids valid.
+        # The tensors whose data is written, by id. Holding a tensor keeps Python from reusing its id.
         self._written: dict[int, TensorProto] = {}
 
     def set_data(self, tensor: TensorProto, data: bytes | memoryview) -> None:
@@ -101,7 +101,7 @@ def _data_path(target: Path) -> Path:
 
 
 def remove_model(target: Path) -> None:
-    """Removes what this module wrote there, if anything."""
+    """Removes a model that `ModelWriter` wrote, and its data file, if they exist."""
     target.unlink(missing_ok=True)
     _data_path(target).unlink(missing_ok=True)
 
@@ -118,7 +118,7 @@ def needs_external_data(model: ModelProto) -> bool:
 
 
 def write_loaded(model: ModelProto, target: Path) -> None:
-    """Writes a model whose weights are all in memory. If it is large, that moves them out of it."""
+    """Writes a model whose weights are all in memory. A large model is changed to use external data."""
     remove_model(target)
     writer = ModelWriter(target, target)
     if needs_external_data(model):

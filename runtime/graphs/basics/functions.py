@@ -8,7 +8,7 @@ from opserve.runtime.graphs.basics.walk import all_graphs, all_nodes
 
 
 def inline_if_they_use(model: ModelProto, op_types: Collection[str]) -> None:
-    """Functions stay as they are if the model has none of these ops."""
+    """Inlines all of the model's functions, but only if the model uses one of `op_types` somewhere."""
     if not (model.functions and any(node.op_type in op_types for node in all_nodes(model))):
         return
     # The engine reads a function at the model's opset, while the inliner skips one that declares another.

@@ -10,12 +10,12 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from opserve.runtime.core.tensors import DATATYPES, DTYPES, Shape
 from opserve.runtime.graphs.basics.walk import all_graphs, all_tensors, all_weights
 
-# Inference reads the values of small tensors only: shapes, axes and bounds.
+# Shape inference reads the values of small tensors only: shapes, axes and bounds.
 _READ_ELEMENTS = 1024
 
 
 class Known(NamedTuple):
-    """-1 is a variable size, and a `shape` of None an unknown rank."""
+    """A tensor's element type and shape. -1 is a variable size, and a `shape` of None an unknown rank."""
 
     data_type: int
     shape: Shape | None
@@ -38,7 +38,10 @@ def declared(value: ValueInfoProto) -> Known:
 
 
 def infer(model: ModelProto) -> dict[str, Known]:
-    """Tensors by name, in subgraphs too. Empties the model's large weights, to spare copying them."""
+    """The type and shape of each tensor, by name, in subgraphs too.
+
+    This empties the large weights of `model`, because shape inference would copy them.
+    """
     known = {name: Known(tensor.data_type, tuple(tensor.dims)) for name, tensor in all_weights(model)}
     for tensor in all_tensors(model):
         if math.prod(tensor.dims) > _READ_ELEMENTS:

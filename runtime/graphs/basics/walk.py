@@ -81,7 +81,7 @@ def rename(graph: GraphProto, old: str, new: str) -> None:
 
 
 def unzip_map(node: NodeProto, output: ValueInfoProto) -> list[str]:
-    """Makes a ZipMap pass on the scores that it reads, as clients see them. Returns the class names."""
+    """Turns a ZipMap into an Identity, so that `output` is a tensor of scores. Returns the class names."""
     labels = [each for attribute in node.attribute for each in (*attribute.strings, *attribute.ints)]
     node.op_type, node.domain = "Identity", ""
     del node.attribute[:]
@@ -92,7 +92,8 @@ def unzip_map(node: NodeProto, output: ValueInfoProto) -> list[str]:
 def all_weights(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
     """Initializers and Constant nodes by the name that nodes read. Sibling subgraphs may repeat a name.
 
-    Changing a tensor changes the model. For that, Constants held as plain numbers are rewritten as tensors.
+    The tensors are the model's own, so changing one changes the model. To make that possible, a Constant
+    that holds plain numbers is rewritten to hold a tensor.
     """
     for graph in model_graphs(model):
         yield from ((tensor.name, tensor) for tensor in graph.initializer)
@@ -115,7 +116,7 @@ def constant_of(node: NodeProto) -> TensorProto | None:
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every stored tensor, named or not: all that may lie in external data."""
+    """Every stored tensor, named or not. Any of them may keep its values in external data."""
     sparse = []
     for graph in model_graphs(model):
         yield from graph.initializer
@@ -138,14 +139,14 @@ def element_bytes(data_type: int, count: int) -> int:
 
 
 def tensor_bytes(tensor: TensorProto) -> int:
-    """From the declaration, so external data need not be loaded."""
+    """The tensor's size, computed from its shape so that external data need not be loaded."""
     if tensor.data_type == TensorProto.STRING:
         return sum(map(len, tensor.string_data))
     return element_bytes(tensor.data_type, math.prod(tensor.dims))
 
 
 def weight_bytes(model: ModelProto) -> int:
-    """Counts, too, the plain numbers in which Constants and classical models keep their parameters."""
+    """The size of the model's parameters, including those that nodes keep as plain numbers in attributes."""
     listed = sum(
         4 * (len(attribute.floats) + attribute.HasField("f"))
         + 8 * (len(attribute.ints) + attribute.HasField("i"))

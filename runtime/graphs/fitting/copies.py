@@ -1,4 +1,4 @@
-"""Writes the copies of a model that this server's devices open. Runs in a sandbox."""
+"""Writes the copies of a model that this server's devices open."""
 
 import copy
 import re
@@ -18,14 +18,15 @@ from opserve.runtime.graphs.fitting.lookups import LOOKUPS
 
 
 def write_fitted(model: ModelProto, path: Path, devices: Sequence[Device], is_changed: bool) -> Path:
-    """The file to serve: `path` itself, unless `model` already differs from it or a device needs a rewrite.
+    """Writes a copy of `model` for each kind of device, and returns the file to serve.
 
-    The copies lie beside `path` and share its external data. `model` is used up.
+    If no device needs a rewrite and `is_changed` is false, nothing is written and `path` is returned.
+    The copies lie beside `path` and share its external data. `model` is changed in place.
     """
     kinds = {copy_for(path, device): device for device in devices}
     copies = dict(zip(kinds, [model, *(copy.deepcopy(model) for _ in range(len(kinds) - 1))], strict=True))
     for target, device in kinds.items():
-        # The checks come first: inlining functions changes which lookups a worker is known to check.
+        # Index checks must see the graph before any inlining, as `index_bounds` saw it.
         is_changed |= device.is_accelerator and check_indices(copies[target], path)
         is_changed |= overflow.prevent_overflow(copies[target], path, device)
         is_changed |= use_portable_locale(copies[target])

@@ -44,7 +44,10 @@ _NUMBERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.FLOAT, TensorProto
 
 
 def check_indices(model: ModelProto, path: Path) -> bool:
-    """Returns whether the model changed. Token ids and stored positions, as BERT has them, need no check."""
+    """Adds a check to each lookup that needs one. Returns whether the model changed.
+
+    Token ids and stored positions, as BERT has them, need no check in the graph.
+    """
     checked_by_worker = {node.output[0] for node, _, _ in direct_lookups(model.graph)}
     inline_if_they_use(model, LOOKUPS)
     checks = _Checks(model, path)
@@ -98,7 +101,10 @@ class _Checks:
         return True
 
     def _anchor(self) -> list[str]:
-        """One value of an input. It keeps the flags from being folded into a constant, which is not bound."""
+        """One value of an input, to append to the flags.
+
+        Without it the engine could fold the flags into a constant, which a run cannot bind as an output.
+        """
         inputs = [
             each.name for each in self._model.graph.input if each.type.tensor_type.elem_type in _NUMBERS
         ]
@@ -123,7 +129,7 @@ class _Checks:
         size = self._size(node.input[lookup.table], setting(node, lookup.axis_setting))
         # The quotient is 0 exactly if the size is enough. A comparison would draw the check onto WebGPU.
         zero = self._stop(self._add("Div", needed, self._add("Add", size, self._integer(1))), _message(node))
-        # A constant index stays one, so that the engine still fuses its Gather, or keeps it on the host.
+        # A Gather keeps its constant index, so that the engine still fuses it or keeps it on the host.
         if node.op_type != "Gather":
             self._run_after(zero, node, lookup)
 
@@ -172,12 +178,12 @@ class _Checks:
         return infer(copy.deepcopy(self._model))
 
     def _on_device(self, size: str) -> str:
-        """Range reads its limits on the host and writes on the device, so it needs no copying node."""
+        """Moves a size to the device without a copying node: Range reads its limits on the host."""
         start, one = self._scalar(size), self._integer(1)
         return self._add("Range", start, self._add("Add", start, one), one)
 
     def _stop(self, excess: str, message: str) -> str:
-        """Gives a tensor of one zero if `excess` is [0]. Otherwise that one value does not fit the shape."""
+        """Adds a Reshape that fails unless `excess` is [0]. Its result is a tensor of one zero."""
         shape = self._add("Add", excess, self._integer(1))
         zero = self._add("Reshape", self._builder.constant(np.zeros((1, 1), np.float32)), shape)
         self._stops[zero] = message

@@ -1,4 +1,4 @@
-"""Frees `StringNormalizer` from the locales that a host may lack; without a name it asks for en_US."""
+"""Gives `StringNormalizer` a locale that every host has. By default the op needs en_US, which many lack."""
 
 import re
 
@@ -10,7 +10,7 @@ from opserve.runtime.graphs.basics.walk import all_nodes
 
 # The C library always has this locale, and it changes the case of letters as nearly all others do.
 _PORTABLE = "C.UTF-8"
-# The exceptions: C changes only ASCII, and Turkic languages pair I with a dotless i.
+# These locales are kept: C changes only ASCII letters, and Turkic languages pair I with a dotless i.
 _OWN_CASE_RULES = re.compile(rb"C|POSIX|(tr|az|crh|ku|tt)([-_.@].*)?")
 
 

@@ -8,9 +8,9 @@ from onnx import GraphProto, NodeProto, TensorProto
 from opserve.runtime.graphs.basics.constants import Constants, constants_in, input_at, op_of, setting
 
 RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-# Every value that these give is one of the values of their first input.
+# Every value that these ops give is one of the values of their first input.
 _SELECTIONS = (*RESHAPES, "Slice", "Expand", "Tile", "Gather", "GatherElements", "GatherND")
-# These read sizes on the host, and write their result on the device.
+# These ops read sizes on the host, and write their result on the device.
 _FILLS = ("Range", "ConstantOfShape", "Expand", "Tile")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
@@ -20,7 +20,7 @@ class Lookup(NamedTuple):
 
     indices: int
     table: int
-    # The attribute that holds the table's axis; the axis is 0 without it.
+    # The name of the attribute that holds the table's axis; the axis is 0 without it.
     axis_setting: str = ""
     # Whether the indices' last axis holds coordinates, for the table's axes from that one on.
     has_coordinates: bool = False
@@ -99,7 +99,7 @@ def direct_lookups(graph: GraphProto) -> Iterator[tuple[NodeProto, str, int]]:
 
 
 def index_bounds(graph: GraphProto) -> dict[str, int]:
-    """By input, the size of the smallest table that it picks from. A worker checks these before a run."""
+    """For each input that holds indices, the size of its smallest table. Workers check this before a run."""
     bounds: dict[str, int] = {}
     for _, name, size in direct_lookups(graph):
         bounds[name] = min(size, bounds.get(name, size))

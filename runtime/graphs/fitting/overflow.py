@@ -1,9 +1,9 @@
 """Keeps INT8 products exact on x86 processors without VNNI.
 
-Those multiply unsigned data by signed weights, and add each pair of products in 16 bits, which can overflow.
-Unsigned weights take an exact kernel, and adding 128 to a weight and to its zero point changes no result.
-The engine's `session.x64quantprecision` has the same aim, but it misses subgraphs and newer opsets, and
-with it a model with shared weights or signed data does not load.
+Such processors multiply unsigned data by signed weights, and add each pair of products in 16 bits, which
+can overflow. Unsigned weights take an exact kernel, and adding 128 to a weight and to its zero point
+changes no result. The engine's `session.x64quantprecision` has the same aim, but it misses subgraphs and
+newer opsets, and with it a model with shared weights or signed data does not load.
 """
 
 import copy
@@ -33,7 +33,7 @@ class _Operand(NamedTuple):
     scale: int | None = None
 
 
-# By op: its data, unless the op itself quantizes that to UINT8, and its weights.
+# For each op, its data operand and its weight operands. The data is None if the op itself quantizes it.
 _INTEGER_OPS: dict[str, tuple[_Operand | None, list[_Operand]]] = {
     "MatMulInteger": (_Operand(0, 2), [_Operand(1, 3)]),
     "ConvInteger": (_Operand(0, 2), [_Operand(1, 3)]),
@@ -46,10 +46,10 @@ _INTEGER_OPS: dict[str, tuple[_Operand | None, list[_Operand]]] = {
     "DynamicQuantizeLSTM": (None, [_Operand(1, 9, 8), _Operand(2, 11, 10)]),
 }
 _DEQUANTIZED = _Operand(0, 2, 1)
-# On the CPU, the engine fuses these with the DequantizeLinear nodes before them, and looks through `_MOVES`.
+# On the CPU, the engine fuses these ops with the DequantizeLinear before them, even across `_MOVES`.
 _FUSED_PRODUCTS = ("MatMul", "Gemm", "Conv", "FusedMatMul", "FusedGemm", "FusedConv", "Einsum")
 _MOVES = ("Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
-# Two products of 255 and this still fit in 16 bits.
+# With weights no larger than this, the sum of two products with 255 still fits in 16 bits.
 _SAFE_MAGNITUDE = 64
 
 OPS = (*_INTEGER_OPS, "DequantizeLinear")
@@ -61,7 +61,7 @@ probe (uint8[4, 64] data, int8[64, 16] weights) => (int32[4, 16] sums) { sums = 
 
 @functools.cache
 def products_saturate() -> bool:
-    """Tries a product, because the processor's flags do not say which kernel the engine chose."""
+    """Whether INT8 products overflow here. It runs one, as no processor flag tells the engine's kernel."""
     with tempfile.NamedTemporaryFile(prefix="opserve-probe-") as file:
         onnx.save(onnx.parser.parse_model(_PROBE), file.name, format="protobuf")
         session = Session(Path(file.name), Device())
@@ -70,8 +70,9 @@ def products_saturate() -> bool:
 
 
 def prevent_overflow(model: ModelProto, path: Path, device: Device) -> bool:
-    """Returns whether the model changed. An accelerator leaves most integer ops to the CPU, so it counts too.
+    """Makes signed weights unsigned where a product could overflow. Returns whether the model changed.
 
+    An accelerator needs this too, because it leaves most integer ops to the CPU.
     The added nodes read constants only, as a rule, so the engine computes them once, when it loads the model.
     """
     if not (any(op_of(node) in OPS for node in all_nodes(model)) and products_saturate()):

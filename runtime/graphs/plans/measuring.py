@@ -1,4 +1,4 @@
-"""Profiles a model on demand, apart from its live traffic. Sandbox only."""
+"""Profiles a model on demand, in a session apart from its live traffic."""
 
 import time
 

@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto
 
 from opserve.runtime.graphs.basics.walk import reads
 
-# Put in by the engine, often under the name of the tensor that they convert.
+# The engine inserts nodes of these types, often under the name of the tensor that they convert.
 _INSERTED = frozenset(
     {"ReorderInput", "ReorderOutput", "Transpose", "Cast", "MemcpyFromHost", "MemcpyToHost", "Reshape"}
 )
@@ -21,7 +21,7 @@ def trace_name(node: NodeProto, index: int) -> str:
 
 
 class Original:
-    """One graph of the uploaded model. Nodes are numbered as the engine does it: without Constants."""
+    """One graph of the uploaded model. Its nodes are numbered as the engine does, skipping Constants."""
 
     def __init__(self, graph: GraphProto) -> None:
         self.nodes = [node for node in graph.node if node.op_type != "Constant"]
@@ -37,7 +37,10 @@ class Original:
                 self._constants.update(node.output)
 
     def origins(self, optimized: GraphProto) -> list[list[int]]:
-        """For each optimised node, the indices of those it stands for. No index appears twice."""
+        """For each optimised node, the indices of the original nodes that it replaces.
+
+        No index appears twice.
+        """
         owners: dict[int, int] = {}
         tasks = list(enumerate(optimized.node))
         for task, node in tasks:
@@ -78,7 +81,7 @@ class Original:
     def _claim_upstream(self, last: int, task: int, node: NodeProto, owners: dict[int, int]) -> None:
         original = self.nodes[last]
         if (original.name, original.op_type) == (node.name, node.op_type) and node.name:
-            return  # What lay before it was removed, not fused.
+            return  # The node is unchanged, so any unclaimed node before it was removed, not fused.
         pending = list(original.input)
         while pending:
             name = pending.pop()

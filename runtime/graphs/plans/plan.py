@@ -1,4 +1,4 @@
-"""What the engine makes of a model on one device. Opens and runs the model, so it belongs in a sandbox."""
+"""Builds a model's plan: the graph that the engine really runs on one device, after its optimisations."""
 
 import contextlib
 import math
@@ -77,7 +77,7 @@ def build_plan(
 
 
 def _open(build: Build, device: Device) -> tuple[Session, ModelProto | None]:
-    """A profiling session, and its graph unless a compiling provider keeps that to itself."""
+    """A profiling session and its optimised graph. A provider that compiles the graph cannot save it."""
     with tempfile.TemporaryDirectory(prefix="opserve-plan-") as folder:
         saved = Path(folder, "optimized.onnx")
         try:
@@ -99,7 +99,7 @@ def _probe(session: Session, example: list[Tensor] | None) -> tuple[Feeds, list[
 
 
 def _correct_names(tasks: list[Task], executed: list[NodeTime]) -> None:
-    """An unnamed node that the optimiser made has a number that only the trace reveals."""
+    """Names tasks as the trace does. Only the trace shows the number of a node that the optimiser made."""
     traced = [node for node in executed if node.depth == 0]
     outer = [task for task in tasks if task.parent is None]
     if [task.op_type for task in outer] != [node.op_type for node in traced]:
@@ -114,7 +114,10 @@ def _correct_names(tasks: list[Task], executed: list[NodeTime]) -> None:
 
 
 def _set_providers(tasks: list[Task], executed: list[NodeTime], session: Session) -> None:
-    """From the trace; for a task that did not run, from where it or its likes were assigned."""
+    """Takes each task's provider from the trace.
+
+    A task that did not run gets the provider assigned to its nodes, or else to other nodes of its op type.
+    """
     by_name: dict[str, str] = {}
     by_op: dict[str, set[str]] = {}
     for name, op_type, provider in session.placement():
@@ -128,7 +131,7 @@ def _set_providers(tasks: list[Task], executed: list[NodeTime], session: Session
 
 
 def _observed_tasks(executed: list[NodeTime], session: Session) -> list[Task]:
-    """Without the graph only the order is known, so each task is taken to follow the one before."""
+    """The tasks of a graph that could not be saved. Only their order is known, so they form a chain."""
     placement = session.placement()
     seen = list(dict.fromkeys((node.name, node.op_type, node.provider) for node in executed)) or placement
     tasks = [

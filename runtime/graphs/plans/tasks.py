@@ -13,7 +13,7 @@ from opserve.runtime.graphs.plans.origins import Original, trace_name
 
 
 class Task(msgspec.Struct):
-    """A node as the engine runs it. Those of a subgraph follow their `parent`.
+    """A node as the engine runs it. The tasks of a subgraph follow their `parent` in the list.
 
     `after` holds the ids of the tasks whose results it needs. A shape is None where not even its rank
     is known before a run, and -1 is a variable size.
@@ -36,7 +36,10 @@ class Task(msgspec.Struct):
 
 
 class TaskList:
-    """`indices` gives the engine's node numbers by output name, where the file records them."""
+    """Collects the tasks of a graph and its subgraphs.
+
+    `indices` has the engine's node numbers by op type and first output. Only an .ort file records them.
+    """
 
     def __init__(self, known: dict[str, Known], indices: Mapping[tuple[str, str], int]) -> None:
         self.tasks: list[Task] = []
@@ -58,7 +61,7 @@ class TaskList:
             task = self._task(node, recorded if kept is None else kept, parent, branch)
             task.original_nodes = [trace_name(source.nodes[index], index) for index in origins]
             if origins and node.domain == "com.microsoft.nchwc":
-                # The tensor is renamed and its channels are in blocks, but it stands for the original's.
+                # The engine renamed this tensor and blocked its channels. Show the original tensor's shape.
                 last = source.nodes[origins[-1]].output[0]
                 self._known.setdefault(node.output[0], self._known.get(last, Known(0, None)))
             self._set_shapes(task)

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs: how the protocol sees them, and the rewrites that make them fit it."""
+"""Rewrites the outputs that the protocol or the engine cannot carry, and finds scalar inputs and outputs."""
 
 from onnx import ModelProto, TensorProto, helper
 
@@ -25,7 +25,10 @@ def unzip_maps(model: ModelProto) -> dict[str, list[str]]:
 
 
 def widen_bfloat16(model: ModelProto) -> list[str]:
-    """Casts BF16 outputs to FP32, exactly: the engine's Python side cannot return them beside strings."""
+    """Casts BF16 outputs to FP32, which loses nothing, and returns their names.
+
+    The engine's Python API cannot return BF16 tensors and strings from one run.
+    """
     graph, widened = model.graph, []
     taken = walk.tensor_names(graph)
     for output in graph.output:
@@ -49,7 +52,7 @@ def _forget_types(model: ModelProto, names: set[str]) -> None:
 
 
 def scalars(model: ModelProto) -> set[str]:
-    """The engine reports a scalar and an unknown rank alike; only the file tells them apart."""
+    """The inputs and outputs that are scalars. The engine cannot tell these from tensors of unknown rank."""
     found = set()
     for value in (*model.graph.input, *model.graph.output):
         kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type

@@ -1,4 +1,4 @@
-"""What a file's bytes tell before it is parsed; above all, what it is when it is not a model."""
+"""Recognises a file by its bytes, mainly to tell users what they sent when it is not a model."""
 
 import mmap
 from pathlib import Path
@@ -10,10 +10,10 @@ PYTORCH = "a PyTorch checkpoint, not an ONNX model; export it with torch.onnx.ex
 
 # The key that every reference to external data holds, as protobuf writes it.
 _LOCATION_KEY = b"\x0a\x08location"
-# By offset and leading bytes.
+# Each entry is an offset, the bytes found there, and what such a file is. The first match decides.
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model itself; fetch it with 'git lfs pull'"),
-    # It begins with a length, which can look like any other signature.
+    # A safetensors file begins with a length, which can look like any other signature.
     (5, b'\0\0\0{"', f"a safetensors file, which holds weights but no graph; {_EXPORT}"),
     (0, b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46", PYTORCH),
     *(
@@ -40,7 +40,7 @@ _SIGNATURES = (
 
 
 def may_have_external_data(model: Path) -> bool:
-    """Spares most models a parse, which would hold all their weights in memory."""
+    """A cheap test that saves parsing most models, which would hold all their weights in memory."""
     with model.open("rb") as file:
         if not model.stat().st_size:
             return False

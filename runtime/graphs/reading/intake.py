@@ -40,7 +40,7 @@ class _ManifestFormat(msgspec.Struct):
 
 
 def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
-    """Fills `folder` from a model file or an archive. `upload` stays, for the store."""
+    """Fills `folder` from a model file or an archive. `upload` is left in place for the store."""
     folder.mkdir()
     if not archives.is_archive(upload):
         single = folder / _usual_name(upload)
@@ -55,7 +55,10 @@ def unpack(upload: Path, folder: Path, max_bytes: int) -> Bundle:
 
 
 def collect(model: Path | None, extras: dict[str, Path], folder: Path) -> tuple[Bundle, list[Path]]:
-    """Copies a model with its external data, and `extras` by name. Also returns where data was sought."""
+    """Copies a model, its external data and the files in `extras` into `folder`.
+
+    Also returns every path at which external data was looked for, so that the caller can watch them.
+    """
     folder.mkdir()
     copy, sources = None, dict(extras)
     sought: list[Path] = []
@@ -95,7 +98,7 @@ def extract_model(export: Path, folder: Path, target: Path) -> None:
 
 
 def _usual_name(model: Path) -> str:
-    """The engine goes by the suffix."""
+    """A name with the right suffix, because the engine chooses the format by the suffix."""
     return "model.ort" if is_ort_format(model) else "model.onnx"
 
 
@@ -119,7 +122,7 @@ def _read_manifest(path: Path) -> Manifest:
 
 
 def _check_settings(settings: Settings) -> None:
-    """What the routes check of the settings that they take."""
+    """Checks a manifest's settings as the HTTP routes check the settings that they are sent."""
     msgspec.convert(settings.batching, Batching)
     links = settings.state.links if settings.state else ()
     for each in (*(settings.example or ()), *(link.initial for link in links)):
@@ -143,7 +146,7 @@ def _find_model(folder: Path) -> Path | None:
     if any(path.name == "data.pkl" for path in files.values()):
         raise InvalidError(f"the file is {formats.PYTORCH}")
     if CONFIG in files:
-        return None  # An ensemble, if the config says so.
+        return None  # The config may describe an ensemble, which needs no model file.
     raise InvalidError(
         f"the archive holds no .onnx or .ort file, only: {', '.join(list(files)[:8]) or 'nothing'}"
     )

@@ -27,7 +27,7 @@ def parse(model: Path) -> ModelProto:
 
 
 def _shown_texts(proto: ModelProto) -> Iterator[str | bytes]:
-    """What metadata shows. Text that is not UTF-8 comes out of protobuf as bytes."""
+    """The texts that clients see in metadata. Protobuf returns bytes for a text that is not UTF-8."""
     for value in (*proto.graph.input, *proto.graph.output):
         yield value.name
         yield from (size.dim_param for size in value.type.tensor_type.shape.dim)

@@ -16,7 +16,10 @@ _FEWEST_POSITIONS = 8
 
 
 def max_length(model: ModelProto) -> int | None:
-    """Knows positions that are counted by Range or CumSum, cut from a stored table, or left to a fused op."""
+    """The longest sequence that the model takes, or None if no position table is recognised.
+
+    Positions may be counted by Range or CumSum, cut from a stored table, or left to a fused op.
+    """
     limits = (limit for scope in with_constants(model.graph) for limit in _limits(*scope))
     return min((limit for limit in limits if limit >= _FEWEST_POSITIONS), default=None)
 

@@ -28,9 +28,10 @@ LAYOUT_OPS = ("Transpose", "Slice", "Pad", "Reshape", "Unsqueeze", "Squeeze")
 
 
 class Arrangement:
-    """An input's way from the client's layout to the model's.
+    """Converts one input from the client's layout to the model's, in two halves.
 
-    It passes through the model's layout without its blocks, where padding cannot be normalised by mistake.
+    Between the halves the tensor is *plain*: in the model's axis order, but without blocks. It is
+    normalised in that form, because it then holds no padding, which must stay zero.
     """
 
     def __init__(self, value: ValueInfoProto, steps: InputSteps, channels: int) -> None:
@@ -98,7 +99,7 @@ class Arrangement:
 
 
 def _follow(builder: Builder, steps: Sequence[LayoutStep], tensor: str, shape: Dims) -> str:
-    """A layout conversion as nodes. Padding is zero, and the source's own must not be kept."""
+    """Adds the nodes for `steps`. New padding is zero; the steps must drop any padding of the source."""
     for step in steps:
         changed = {
             axis: (cast(int, old), cast(int, new))
@@ -122,7 +123,7 @@ def _follow(builder: Builder, steps: Sequence[LayoutStep], tensor: str, shape: D
 
 
 def _reshape(builder: Builder, tensor: str, before: Dims, after: Dims) -> str:
-    """Reshape can copy a variable size only in place, so axes of size one first line those up."""
+    """Reshape can keep a variable size only at the same axis, so axes of size one first line them up."""
     added: list[int] = []
     dropped: list[int] = []
     sizes: list[int] = []

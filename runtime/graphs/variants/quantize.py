@@ -1,4 +1,4 @@
-"""Static INT8 compute behind a model's unchanged inputs and outputs, kept only if it proves worth it."""
+"""Quantizes a model to static INT8, and keeps the result only if it is accurate enough and faster."""
 
 import math
 import tempfile
@@ -82,7 +82,7 @@ def _with_portable_locale(model: Path, folder: Path) -> Path:
 
 
 def _as_feeds(samples: list[list[Tensor]], session: Session) -> list[Arrays]:
-    """A lone request is taken row by row, if the model's inputs all leave their first size open."""
+    """The inputs of each sample. A lone request is split into rows, if every input's first size is open."""
     feeds = [{tensor.name: tensor.array() for tensor in sample} for sample in samples]
     open_rows = all(each.shape and not isinstance(each.shape[0], int) for each in session.inputs)
     if len(feeds) == 1 and open_rows and len(rows := {array.shape[:1] for array in feeds[0].values()}) == 1:
@@ -119,7 +119,7 @@ def _search(
         write_quantized(model, ranges, unmeasured | set(ranked[:kept]), device, target)
         candidate = Session(target, device)
         errors = output_errors(expected, [candidate.run(feeds) for feeds in trials])
-        del candidate  # It may have mapped the file that is about to be replaced.
+        del candidate  # The session may have mapped the file that is about to be replaced.
         if max(errors.values(), default=0.0) <= tolerance:
             break
     else:
@@ -136,7 +136,7 @@ def _float_counts(nodes: int) -> Iterator[int]:
 
 
 def _rank(model: Path, ranges: Ranges) -> tuple[set[str], list[str]]:
-    """The nodes that the samples did not reach, and the weighted rest, those that lose most to INT8 first."""
+    """The nodes that no sample reached, and the other weighted nodes, most harmed by INT8 first."""
     unmeasured: set[str] = set()
     loss: dict[str, float] = {}
     for scope, measured in zip(scopes(read_model(model).graph), ranges, strict=True):

@@ -86,12 +86,12 @@ def _from_safetensors(path: Path, slots: _Slots) -> _Replacements:
 
 def _from_npz(path: Path, slots: _Slots) -> _Replacements:
     with zipfile.ZipFile(path) as archive:
-        # By name, so that repeating a member cannot multiply the work.
+        # Each name is read once, so that an archive cannot multiply the work by repeating a member.
         for filename, member in {member.filename: member for member in archive.infolist()}.items():
             name = filename.removesuffix(".npy")
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InvalidError(f"weight '{name[:200]}' is compressed in a way that numpy does not write")
-            # Nothing beyond the header is inflated before the size is known to be that of the model's own.
+            # Only the header is decompressed until its shape is known to match the model's weight.
             with archive.open(member) as file:
                 shape, dtype = _npy_header(io.BytesIO(file.read(_NPY_HEADER_BYTES)))
             tensors = _matching(slots, name, _npy_datatype(dtype), shape)

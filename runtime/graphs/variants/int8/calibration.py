@@ -34,7 +34,7 @@ class Range(NamedTuple):
         return step / self.mean_magnitude if self.mean_magnitude else 0.0
 
 
-# For each of `scopes`, its tensors by name. Those that never had finite values are left out.
+# For each graph of `scopes`, the ranges by tensor name. A tensor with no finite range is left out.
 Ranges = list[dict[str, Range]]
 _Keys = list[tuple[int, str]]
 

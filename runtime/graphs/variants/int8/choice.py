@@ -7,9 +7,9 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from opserve.runtime.graphs.basics.walk import reads, subgraphs
 
-# These multiply by weights, and are where the time is won.
+# These ops multiply by weights. INT8 gains its speed in them.
 PRODUCTS = ("Conv", "Gemm", "MatMul")
-# These keep data in INT8 between convolutions. Anywhere else they would cost accuracy for no gain.
+# These ops are quantized only between convolutions. Anywhere else, INT8 would cost accuracy for no gain.
 _BETWEEN_CONVOLUTIONS = ("Add", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "Relu", "Clip")
 
 
@@ -38,7 +38,7 @@ def is_control_flow(node: NodeProto) -> bool:
 def choose(scope: Scope, excluded: Collection[str] = ()) -> list[NodeProto]:
     chosen = []
     integer: set[str] = set()
-    # The quantizer gives an activation's input the range of its output, blind to readers outside the graph.
+    # The quantizer clips the input of a Relu or Clip, and does not see who reads it outside the graph.
     exposed = exposed_names(scope.graph)
     for node in scope.graph.node:
         clips_exposed = node.op_type in ("Relu", "Clip") and node.input[0] in exposed

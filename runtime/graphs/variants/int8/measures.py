@@ -32,7 +32,7 @@ def _is_float(array: Array) -> bool:
 
 
 def _change_and_size(old: Array, new: Array | None) -> tuple[float, float]:
-    """A result of another shape counts as wholly wrong."""
+    """How much an output changed, and its original size. A result of another shape is wholly wrong."""
     if not _is_float(old):
         size = old.size or 1
         return size if new is None or new.shape != old.shape else int((old != new).sum()), size
@@ -47,7 +47,7 @@ def _change_and_size(old: Array, new: Array | None) -> tuple[float, float]:
 
 
 def best_seconds(sessions: Sequence[Session], samples: Sequence[Arrays]) -> list[float]:
-    """Each session's time for a run. They take turns, and other work on the machine can only add time."""
+    """Each session's best time for a run, since other work on the machine can only add time."""
     samples = samples[:_TIMED_SAMPLES]
     best = np.full((len(sessions), len(samples)), np.inf)
     deadline = time.perf_counter() + _TIMING_SECONDS

@@ -48,7 +48,7 @@ def prepare(model: Path, folder: Path) -> Path:
 
 
 def _upgraded(model: ModelProto) -> ModelProto:
-    """At the per-channel opset if it can be converted; the converter refuses some old ops."""
+    """The model at the per-channel opset, or unchanged if the converter refuses one of its old ops."""
     if opset_of(model) < PER_CHANNEL_OPSET:
         try:
             converted = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
@@ -60,7 +60,7 @@ def _upgraded(model: ModelProto) -> ModelProto:
 
 
 def _fix_weights(model: ModelProto) -> None:
-    """Old exports list their weights as inputs, which stops the engine from treating them as constant."""
+    """Removes weights from the inputs. Old exports list them there, which keeps them from being constant."""
     model.ir_version = max(model.ir_version, _IR_VERSION)
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
@@ -98,7 +98,7 @@ def _widen(model: ModelProto) -> None:
 
 
 def _detach_sums(model: ModelProto) -> None:
-    """Folding turns a product plus any tensor into one Gemm, but in INT8 it adds only a constant vector."""
+    """Splits a Gemm into a product and an Add, unless it adds a constant vector, as an INT8 Gemm must."""
     builder = Builder(model, "int8")
     for graph, weights in scopes(model.graph) if builder.opset >= _OPTIONAL_BIAS_OPSET else ():
         for index, node in reversed(list(enumerate(graph.node))):
@@ -115,7 +115,7 @@ def _detach_sums(model: ModelProto) -> None:
 
 
 def _name_nodes(model: ModelProto) -> None:
-    """The quantizer picks nodes by name."""
+    """Gives every node a unique name, because the quantizer picks nodes by name."""
     taken: set[str] = set()
     numbers = itertools.count()
     for graph in all_graphs(model.graph):

@@ -70,7 +70,10 @@ def _quantize_graph(
 def _read_through_copies(
     scope: Scope, nodes: list[NodeProto], ranges: dict[str, Range], builder: Builder
 ) -> None:
-    """The quantizer rounds a tensor for all of its readers. Given a copy, it spares those left in FP32."""
+    """Makes `nodes` read copies of their inputs.
+
+    The quantizer rounds a tensor for all of its readers, including those that should stay in FP32.
+    """
     rounded = {node.output[0] for node in nodes if node.op_type not in ("Gemm", "MatMul")}
     copies: dict[str, str] = {}
     for node in nodes:
@@ -87,7 +90,7 @@ def _as_model(model: ModelProto, scope: Scope, nodes: list[NodeProto], builder: 
     alone = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     graph = alone.graph
     floats = activations(scope, nodes)
-    # Weights are copied under new names, because other nodes and graphs may go on reading the old.
+    # Weights are copied under new names, because other nodes and graphs may still read the originals.
     copies: dict[tuple[str, bool], str] = {}
     for node in nodes:
         # A shared weight has its channels on another axis when it is read transposed.
