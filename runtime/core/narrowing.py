@@ -13,7 +13,7 @@ INTEGER_RANGES = {"BOOL": (0, 1)} | {
     if dtype.kind in "iu"
 }
 _LARGEST = {datatype: highest for datatype, (_, highest) in INTEGER_RANGES.items()} | {
-    datatype: int(np.nextafter(*np.array([np.inf, 0], DTYPES[datatype]))) for datatype in FLOATS
+    datatype: int(np.nextafter(*np.array([np.inf, 0], DTYPES[datatype])).item()) for datatype in FLOATS
 }
 
 

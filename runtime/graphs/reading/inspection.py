@@ -1,4 +1,4 @@
-"""Opens a model for the first time, and tries it out. Runs in a sandbox."""
+"""Finds the facts about a new model: parses it, proves it, fits it to the devices, opens it and tries it."""
 
 import json
 import time
@@ -20,7 +20,7 @@ from opserve.runtime.graphs.proof import prove
 from opserve.runtime.graphs.reading import edges, parsing
 from opserve.runtime.graphs.reading.positions import max_length
 from opserve.runtime.graphs.trials import try_guesses
-from opserve.runtime.graphs.variants.adapt import top_k_outputs
+from opserve.runtime.graphs.variants.adapt import narrowed_inputs, top_k_outputs
 
 
 def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...] = ()) -> Facts:
@@ -37,6 +37,7 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     scalars = edges.scalars(proto)
     classes, widened = edges.unzip_maps(proto), edges.widen_bfloat16(proto)
     top_k = top_k_outputs(proto.graph)
+    narrowed = narrowed_inputs(proto.graph)
     devices, source = (device, *others), model
     if compiled and (decompiled := decompile_if_needed(model, devices)):
         proto, source = read_model(decompiled), decompiled
@@ -45,7 +46,10 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
         model = fitted
     del proto
     session = Session(model, device, bfloat16_outputs=widened)
-    inputs = tuple(signature.inputs_of(session, scalars))
+    inputs = tuple(
+        replace(spec, narrowed_to=narrowed.get(spec.name, ()))
+        for spec in signature.inputs_of(session, scalars)
+    )
     outputs = tuple(
         replace(
             spec,

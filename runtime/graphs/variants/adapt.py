@@ -7,28 +7,34 @@ import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.tensors import DTYPES
+from opserve.runtime.core.narrowing import is_narrowing
+from opserve.runtime.core.tensors import DTYPES, FLOATS
 from opserve.runtime.core.variants import Adaptation, InputSteps
 from opserve.runtime.graphs.basics.builder import Builder
+from opserve.runtime.graphs.basics.constants import input_at, op_of, setting
 from opserve.runtime.graphs.basics.files import ModelWriter, read_model
 from opserve.runtime.graphs.basics.shapes import datatype_name, declared, onnx_type
 from opserve.runtime.graphs.basics.walk import rename, tensor_names, unzip_map
-from opserve.runtime.graphs.variants.arranging import Arrangement
-from opserve.runtime.graphs.variants.normalizing import Normalization, cast
+from opserve.runtime.graphs.variants.arranging import LAYOUT_OPS, Arrangement
+from opserve.runtime.graphs.variants.normalizing import Normalization, cast, needs_floats
 
 # Earlier opsets broadcast by other rules.
 _OLDEST_OPSET = 7
-# Begins the name of every node that is added.
-_SCOPE = "adapt"
+# The name of every added node begins with this. Loading a variant finds its nodes by it.
+_PREFIX = "adapt"
 _NUMERIC = [datatype for datatype in DTYPES if datatype != "BYTES"]
+_NUMERIC_TYPES = frozenset(map(onnx_type, _NUMERIC))
 # Scores of the other datatypes are ranked as FP32.
 _RANKED_TYPES = {"FP64": "FP64", "INT32": "FP64", "UINT32": "FP64", "INT64": "INT64", "UINT64": "INT64"}
 
 
 def adapt(model: Path, steps: Adaptation, target: Path) -> None:
-    """Inputs keep their names. A top-k output keeps its name for the values, and gains NAME_indices."""
+    """Writes the adapted model to `target`.
+
+    Inputs keep their names. A top-k output keeps its name for the values, and gains NAME_indices.
+    """
     proto = read_model(model)
-    graph, builder = proto.graph, Builder(proto, _SCOPE)
+    graph, builder = proto.graph, Builder(proto, _PREFIX)
     if builder.opset < _OLDEST_OPSET:
         raise InvalidError(f"the model uses opset {builder.opset}; adapting needs {_OLDEST_OPSET} or later")
     weights = {tensor.name for tensor in graph.initializer}
@@ -53,7 +59,33 @@ def top_k_outputs(graph: GraphProto) -> dict[str, str]:
     return {
         node.output[-1].removesuffix("_indices"): node.output[-1]
         for node in graph.node
-        if node.op_type == "TopK" and node.name.startswith(f"{_SCOPE}/TopK_") and node.output
+        if node.op_type == "TopK" and node.name.startswith(f"{_PREFIX}/TopK_") and node.output
+    }
+
+
+def narrowed_inputs(graph: GraphProto) -> dict[str, tuple[str, ...]]:
+    """Each input that `adapt` casts to a narrower datatype, with the datatypes of its casts in order.
+
+    A Cast never fails, so the server checks each request's values against these datatypes.
+    """
+    # For each tensor that holds an input's own values: the input, and the datatypes that they have had.
+    sources = {value.name: (value.name, [declared(value).data_type]) for value in graph.input}
+    cast_through: dict[str, list[int]] = {}
+    for node in graph.node:
+        if input_at(node, 0) not in sources or not node.output:
+            continue
+        name, types = sources[node.input[0]]
+        if op_of(node) == "Cast" and node.name.startswith(f"{_PREFIX}/Cast_"):
+            cast_through[name] = [*types, setting(node, "to")]
+            sources[node.output[0]] = name, cast_through[name]
+        elif op_of(node) in LAYOUT_OPS:
+            sources[node.output[0]] = name, types
+    return {
+        name: datatypes[1:]
+        for name, types in cast_through.items()
+        if _NUMERIC_TYPES.issuperset(types)
+        and (datatypes := tuple(map(datatype_name, types)))
+        and any(map(is_narrowing, datatypes, datatypes[1:]))
     }
 
 
@@ -73,6 +105,9 @@ def _adapt_input(builder: Builder, graph: GraphProto, value: ValueInfoProto, ste
     if any(output.name == value.name for output in graph.output):
         raise InvalidError("it is also an output of the model, so its form cannot change")
     normalization = Normalization(steps, client_type, model_type)
+    # Only a request's own values can be checked, so no formula may feed an earlier cast to integers.
+    if normalization.is_needed and (integers := set(narrowed_inputs(graph).get(value.name, ())) - FLOATS):
+        raise needs_floats(min(integers))
     arrangement = Arrangement(value, steps, normalization.channels)
     tensor = normalization.add_to(
         builder, arrangement.to_plain(builder, value.name), arrangement.along_channels

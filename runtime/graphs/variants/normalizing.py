@@ -25,8 +25,15 @@ def cast(builder: Builder, tensor: str, datatype: str, wanted: str) -> str:
     return tensor if datatype == wanted else builder.add("Cast", tensor, to=onnx_type(wanted))
 
 
+def needs_floats(model_type: str) -> InvalidError:
+    return InvalidError(f"the model takes {model_type}; scale, mean and deviation need a float type")
+
+
 class Normalization:
-    """`working_type` is the datatype of the result. It is FP64 only where FP32 would lose digits."""
+    """The formula for one input.
+
+    `working_type` is the datatype of its result, which is FP64 only where FP32 would lose digits.
+    """
 
     def __init__(self, steps: InputSteps, client_type: str, model_type: str) -> None:
         given = [
@@ -40,7 +47,7 @@ class Normalization:
             )
         self._centres: list[Fraction] = []
         self._factors: list[Fraction] = []
-        # The whole result of a channel whose scale is 0, and which so has no centre.
+        # A channel whose scale is 0 has no centre. Its result is this constant.
         self._offsets: list[Fraction] = []
         for channel in range(self.channels):
             scale, mean, deviation = (Fraction(each[channel % len(each)]) for each in given)
@@ -48,12 +55,12 @@ class Normalization:
             self._factors.append(scale / deviation)
             self._offsets.append(Fraction() if scale else -mean / deviation)
         self._client_type = client_type
-        self._is_needed = any(self._centres) or any(each != 1 for each in self._factors)
-        self.working_type = self._choose_type(model_type) if self._is_needed else model_type
+        self.is_needed = any(self._centres) or any(each != 1 for each in self._factors)
+        self.working_type = self._choose_type(model_type) if self.is_needed else model_type
 
     def add_to(self, builder: Builder, tensor: str, along_channels: Callable[[Array], Array]) -> str:
         """`along_channels` shapes one number for each channel so that it broadcasts against `tensor`."""
-        if not self._is_needed:
+        if not self.is_needed:
             return cast(builder, tensor, self._client_type, self.working_type)
 
         def apply(op_type: str, operand: str, numbers: Sequence[Fraction], neutral: int) -> str:
@@ -75,7 +82,7 @@ class Normalization:
 
     def _choose_type(self, model_type: str) -> str:
         if model_type not in FLOATS:
-            raise InvalidError(f"the model takes {model_type}; scale, mean and deviation need a float type")
+            raise needs_floats(model_type)
         sizes = [abs(each) for each in (*self._centres, *self._factors, *self._offsets) if each]
         if any(size > 2**1023 for size in sizes):
             raise InvalidError("scale, mean and deviation are so far apart that their ratios overflow FP64")
