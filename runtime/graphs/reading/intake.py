@@ -29,8 +29,7 @@ from opserve.runtime.graphs.basics.files import (
     remove_model,
 )
 from opserve.runtime.graphs.reading import formats
-from opserve.runtime.graphs.reading.parsing import external_sizes as external_sizes
-from opserve.runtime.graphs.reading.parsing import parse as parse
+from opserve.runtime.graphs.reading.parsing import external_sizes, parse
 
 _SUFFIXES = (".onnx", ".ort")
 
