@@ -20,11 +20,13 @@ _raising.run(np.seterr, over="raise")
 
 
 def narrowed(name: str, datatype: str, values: Array) -> Array:
-    """Casts the flat `values` of input `name`, which must be whole if the datatype is. Raises on overflow."""
+    """Casts the flat `values` of input `name`. Floats may be rounded; any other change raises."""
     dtype = DTYPES[datatype]
     if dtype is values.dtype:
         return values
     if datatype in INTEGER_RANGES:
+        if values.dtype.kind not in "biu":  # Floats, BF16 among them.
+            return _whole(name, datatype, values)
         lowest, highest = INTEGER_RANGES[datatype]
         if len(values) and (values.min() < lowest or values.max() > highest):
             raise misfit(name, datatype, str(values[(values < lowest) | (values > highest)][0]))
@@ -37,6 +39,16 @@ def narrowed(name: str, datatype: str, values: Array) -> Array:
         pass
     finite = values[np.isfinite(values)]
     raise misfit(name, datatype, str(finite[np.abs(finite).argmax()]))
+
+
+def _whole(name: str, datatype: str, floats: Array) -> Array:
+    lowest, highest = INTEGER_RANGES[datatype]
+    floats = floats.astype(np.float64)
+    # One past the highest integer is a power of two, which a float holds exactly.
+    fits = (floats == np.trunc(floats)) & (floats >= lowest) & (floats < float(highest + 1))
+    if not fits.all():
+        raise misfit(name, datatype, str(floats[~fits][0]))
+    return floats.astype(DTYPES[datatype])
 
 
 def misfit(name: str, datatype: str, value: str) -> InvalidError:
