@@ -76,15 +76,16 @@ def measure(
 
 
 def build_plan(
-    build: Build | Path,
+    model: Path,
     device: Device,
     taken: list[TensorSpec],
     given: list[TensorSpec],
     example: list[Tensor] | None,
+    build: Build | None = None,
 ) -> dict[str, Any]:
     from opserve.runtime.graphs.plans.plan import build_plan
 
-    return build_plan(Build(str(build)) if isinstance(build, Path) else build, device, taken, given, example)
+    return build_plan(build or Build(str(model)), device, taken, given, example)
 
 
 def replace_weights(model: Path, weights: Path, target: Path) -> None:
