@@ -1,4 +1,4 @@
-"""Which numbers fit which datatype. JSON requests and the Python API both follow these rules."""
+"""Which numbers fit which datatype. JSON requests, the Python API and adapted inputs follow these rules."""
 
 import contextvars
 
@@ -28,12 +28,14 @@ def narrowed(name: str, datatype: str, values: Array) -> Array:
         if values.dtype.kind not in "biu":  # Floats, BF16 among them.
             return _whole(name, datatype, values)
         lowest, highest = INTEGER_RANGES[datatype]
-        if len(values) and (values.min() < lowest or values.max() > highest):
+        if len(values) and (int(values.min()) < lowest or int(values.max()) > highest):
             raise misfit(name, datatype, str(values[(values < lowest) | (values > highest)][0]))
         return values.astype(dtype)
     try:
         narrow: Array = _raising.copy().run(values.astype, dtype)
-        if datatype != "BF16" or np.array_equal(np.isfinite(narrow), np.isfinite(values)):
+        # A cast to or from BF16, which is not one of numpy's own types, does not report overflow.
+        is_reported = datatype != "BF16" and values.dtype.kind in "biuf"
+        if is_reported or np.array_equal(np.isfinite(narrow), np.isfinite(values)):
             return narrow
     except FloatingPointError:
         pass

@@ -45,7 +45,7 @@ def test_exactly_the_values_that_do_not_fit_are_refused(source):
             check_fit(tensor, [target])
             continue
         assert is_narrowing(source, target), (target, value)
-        with pytest.raises(InvalidError, match=f"input 'x' is converted to {target}"):
+        with pytest.raises(InvalidError, match=f"input 'x' is {target} and cannot hold"):
             check_fit(tensor, [target])
 
 
