@@ -17,16 +17,16 @@ from opserve.runtime.core.tensors import Array, Tensor
 
 SHARED_FROM_BYTES = 32 << 10
 _MOVED_BYTES = 2 << 10
-# From here on numpy does the copying, since it lets other threads run meanwhile.
+# Tensors of at least this size are copied by numpy, which releases the interpreter lock.
 _UNLOCKED_BYTES = 256 << 10
 
-# Pages are only backed once touched. Those past `_KEPT_BYTES` are given back when the arena is idle.
+# A page takes memory only once touched. Pages past `_KEPT_BYTES` are freed when the arena is idle.
 _ARENA_BYTES = 1 << 30
 _KEPT_BYTES = 32 << 20
 _BOARD_BYTES = 128 << 10
 _ALIGNMENT = 64
 _REFERENCE = struct.Struct("<QQQ")
-# The places on the board.
+# Indices into the board.
 _OVERDUE, _COUNT, _IDS = range(3)
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,7 +34,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 @contextlib.contextmanager
 def new_memory() -> Iterator[int]:
-    """A descriptor for a new arena. The memory has no name, so it is gone with its last user."""
+    """A descriptor for a new arena. The memory has no name, so it is freed when its last user ends."""
     # Python as conda-forge builds it has no os.memfd_create.
     descriptor = _libc.memfd_create(b"opserve", _MFD_CLOEXEC)
     if descriptor < 0:
@@ -47,13 +47,13 @@ def new_memory() -> Iterator[int]:
 
 
 class Arena:
-    """One direction of one link. The sender calls `share`; the receiver decodes with `ext_hook`.
+    """Shared memory for one direction of a link. The sender calls `share`, the receiver `ext_hook`.
 
-    A byte in front of each block says whether it is in use. The receiver clears it when the last view of
-    the block is dropped, so giving a block back takes no message.
+    A byte in front of each block says whether it is in use. The receiver clears it when the last view of the
+    block is dropped, so freeing a block takes no message.
 
-    The arena begins with a board on which a worker posts the jobs that it is running. The board outlives
-    a crash, and tells the other side which requests to suspect.
+    The arena begins with a board, where a worker lists the jobs that it is running. The board survives a
+    crash, and tells the HTTP process which requests to suspect.
     """
 
     def __init__(self, descriptor: int) -> None:
@@ -65,7 +65,7 @@ class Arena:
         self._owner: Callable[[], Array | None] = lambda: None
 
     def share(self, groups: Sequence[list[Tensor]]) -> Sequence[list[Tensor]]:
-        """One message's tensors, with their data moved to one block here if that pays and there is room."""
+        """Moves one message's large tensors into a block, if that pays and there is room."""
         size = 0
         for group in groups:
             for each in group:
@@ -78,14 +78,14 @@ class Arena:
         start, at, length = _REFERENCE.unpack(reference)
         owner = self._owner() if start == self._owner_start else None
         if owner is None:
-            # Each view keeps this array alive, and its end gives the block back.
+            # Every view keeps this array alive. The block is freed when the array is collected.
             owner = np.frombuffer(self._memory, np.uint8)
             weakref.finalize(owner, self._memory.__setitem__, start, 0)
             self._owner_start, self._owner = start, weakref.ref(owner)
         return owner.data[at : at + length]
 
     def trim(self) -> None:
-        """Gives back the pages that a burst touched. Only the sender may call it."""
+        """Returns to the system the pages that a burst touched. Only the sender may call this."""
         self._reclaim()
         end = max(_KEPT_BYTES, self._blocks[-1][1] if self._blocks else 0)
         end += -end % mmap.PAGESIZE

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 class Listed(NamedTuple):
     name: str
-    # Differs whenever the content does.
+    # The tag changes whenever the content does.
     tag: str
     modified: float
 
@@ -23,7 +23,7 @@ class Objects(Protocol):
     def download(self, key: str, target: Path) -> None: ...
     def write(self, key: str, content: bytes | Path) -> None: ...
     def create(self, key: str, content: bytes) -> bool:
-        """Writes unless the key exists, atomically among all who share the store."""
+        """Writes only if the key does not exist, atomically across replicas. Returns whether it wrote."""
 
     def delete(self, key: str) -> None: ...
 

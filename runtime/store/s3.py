@@ -50,7 +50,7 @@ def _options_from_environment() -> dict[str, str]:
 
 
 def _open(url: str, silence_seconds: int | None, retry_seconds: int) -> S3Store:
-    """A request fails after `silence_seconds` without a byte of its reply; the time to send it counts too."""
+    """A client whose requests fail after `silence_seconds` without a reply byte, upload time included."""
     given = _options_from_environment()
     options: Any = {"connect_timeout": "2s", "timeout": "180s"}
     if silence_seconds and "timeout" not in given:
@@ -68,10 +68,10 @@ def _open(url: str, silence_seconds: int | None, retry_seconds: int) -> S3Store:
 
 class S3Objects:
     def __init__(self, url: str) -> None:
-        # A listing is nearly always under way, and one that hangs would hold up a shutdown.
+        # A listing is nearly always under way, so it gets a short limit: a hung one would delay shutdown.
         self._impatient = _open(url, silence_seconds=5, retry_seconds=2)
         self._ordinary = _open(url, silence_seconds=30, retry_seconds=45)
-        # A slow upload is as silent as a stalled one, so only the overall limit applies to it.
+        # A slow upload cannot be told from a stalled one, so only the overall time limit applies to it.
         self._patient = _open(url, silence_seconds=None, retry_seconds=240)
 
     def list(self, folder: str) -> Iterator[Listed]:
@@ -99,7 +99,7 @@ class S3Objects:
             self._sender(size).put(key, content, chunk_size=part_bytes, max_concurrency=_PARTS_IN_FLIGHT)
 
     def create(self, key: str, content: bytes) -> bool:
-        """obstore raises one error for a taken key (412) and for a clash with a write under way (409)."""
+        """Checks after a conflict, since obstore reports a taken key (412) and a race (409) alike."""
         for pause_seconds in _CONFLICT_PAUSES_SECONDS:
             time.sleep(pause_seconds)
             with _as_os_error():

@@ -13,18 +13,18 @@ from opserve.service.grpc.rpc import Rpc
 from opserve.service.http.front import Front
 from opserve.service.progress import MIN_PROGRESS_BYTES, Progress
 
-# A stream may be silent for days, so only the kernel's probes can tell that its client's host is gone.
+# A stream may be silent for days, so TCP keep-alive is the only way to notice that a client's host is gone.
 _PROBE_AFTER_SECONDS = 120
-# A client may take minutes to work through the replies that it has buffered, and seems to read nothing
-# meanwhile. Such paused calls are reset only when those of this process hold more than this together.
+# A call is paused while its client reads nothing, perhaps because it is working through buffered replies.
+# Paused calls are reset only once those of this process hold more than this together.
 _MAX_PAUSED_BYTES = 128 << 20
 
-# Makes the call that a stream's headers ask for, or raises why not. It runs before any message is taken in.
+# Creates the call that a stream's headers ask for, or raises an error. It runs before any message is read.
 Router = Callable[["GrpcConnection", int, Mapping[str, str]], Rpc]
 
 
 class GrpcConnection(Http2Connection):
-    """uvicorn's server drains it as it does its own connections, through `retire` and `shutdown`."""
+    """uvicorn drains this connection as it does its own, by calling `retire` and `shutdown`."""
 
     _all_paused_bytes = 0
 

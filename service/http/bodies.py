@@ -23,7 +23,8 @@ MAX_SETTING_BYTES = 1 << 20
 # For the settings that hold tensors.
 MAX_EXAMPLE_BYTES = 64 << 20
 _WRITE_BYTES = 1 << 20
-# A smaller body fits in memory that the allocator keeps. A larger one gets its own, once this much has come.
+# A binary body over the first size gets a buffer of its own, once the second size has really arrived. A
+# smaller body fits in memory that the allocator reuses.
 _HUGE_BYTES, _EARNEST_BYTES = 32 << 20, 4 << 20
 
 
@@ -40,7 +41,7 @@ class ReplyResponse(Response):
 
 
 class Buffering:
-    """Middleware. A body counts as in memory until it is answered, since it may wait long to be decoded."""
+    """Middleware that counts a body as buffered until it is answered, since it may wait long."""
 
     def __init__(self, app: ASGIApp, front: Front) -> None:
         self._app, self._front = app, front

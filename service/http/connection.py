@@ -1,4 +1,4 @@
-"""One client connection. Ordinary inference requests are answered here, and all others through ASGI."""
+"""One HTTP connection. Ordinary inference requests are answered here, and all others through ASGI."""
 
 import asyncio
 import functools
@@ -19,7 +19,7 @@ from opserve.service.progress import MIN_PROGRESS_BYTES, Progress
 MAX_HEAD_BYTES = 64 << 10
 _FAST_HEAD_BYTES = 4096
 _HELD_BYTES = 64 << 10
-# The parser makes objects for every request in what it is given, so it is given little at a time.
+# The parser builds objects for every pipelined request that it is fed, so it gets little at a time.
 _FEED_BYTES = 8 << 10
 # At the limit of connections, one that has done nothing for this long gives way to a new one.
 _EVICTABLE_SECONDS = 3
@@ -30,7 +30,7 @@ _USUAL_REPLY = (
 
 
 class _Flow(FlowControl):
-    """uvicorn resumes reading for every request, which would let a pipelining client run far ahead."""
+    """Keeps reading paused during a backlog. uvicorn would resume it for each pipelined request."""
 
     is_backlogged = False
 
@@ -39,8 +39,8 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
-class Connection(HttpToolsProtocol):
-    # Past 30 attributes an instance's dictionary gets slow, and uvicorn's class has nearly that many.
+class HttpConnection(HttpToolsProtocol):
+    # An instance's dictionary gets slow past 30 attributes, and uvicorn's class has nearly that many.
     __slots__ = (
         "_buffered_bytes",
         "_chunks",
@@ -70,19 +70,19 @@ class Connection(HttpToolsProtocol):
         self._incomplete: Ordinary | None = None
         self._chunks: list[bytes | memoryview] = []
         self._missing_bytes = self._buffered_bytes = 0
-        # The model against which those bytes count.
+        # The name of the model that the buffered bytes count against.
         self._owner = ""
         # Pipelined input that waits for the reply before it.
         self._held = b""
         # Whether uvicorn's parser is within a request, and within its body.
         self._is_parsing = self._is_in_body = False
-        # What the parser has had, in one stretch, of headers or of a chunked body's trailers.
+        # How many bytes of the current headers, or of a chunked body's trailers, the parser has been fed.
         self._head_bytes = 0
-        # What the parser has yet to see of a body of known length, which it may be given all at once.
+        # The bytes still due of a body of known length. The parser may be fed these all at once.
         self._unparsed_body_bytes = 0
         # The ASGI request being answered; `cycle` is the last one parsed.
         self._running: RequestResponseCycle | None = None
-        # What to say about broken input, once the requests before it are answered.
+        # The error reply to malformed input. It is sent once the requests before it are answered.
         self._refusal: Reply | None = None
         self._unsent_bytes = 0
         self._progress = Progress(front.settings.client_timeout_seconds)
@@ -169,7 +169,7 @@ class Connection(HttpToolsProtocol):
                 stop_awaiting_close_notify(self.transport)
 
     def check_progress(self, now: float) -> None:
-        """Called every second. Drops a client that stalls in sending, or in reading, or that stays idle."""
+        """Called every second. Drops a client that stalls in sending or reading, or stays idle."""
         unsent = self.transport.get_write_buffer_size()
         self._progress.moved_bytes += max(0, self._unsent_bytes - unsent)
         self._unsent_bytes = unsent
@@ -198,7 +198,7 @@ class Connection(HttpToolsProtocol):
         """Closes the connection that has been idle, or stalled in its headers, for longest."""
         idle = (
             each
-            for each in cast(set[Connection], self.connections)
+            for each in cast(set[HttpConnection], self.connections)
             if not (each._exchange or each._running or each._incomplete or each._unsent_bytes)
             and each._progress.moved_bytes < MIN_PROGRESS_BYTES
         )
@@ -238,7 +238,10 @@ class Connection(HttpToolsProtocol):
                 self._refuse(errors.TooLargeError(f"the headers exceed {MAX_HEAD_BYTES} bytes"), 431)
 
     def _head_without_upgrade(self) -> bytes:
-        """Java's client and `curl --http2` offer HTTP/2, and the parser would skip such a request's body."""
+        """Rebuilds the request's head without its Upgrade header.
+
+        Java's client and `curl --http2` offer HTTP/2, and the parser would skip such a request's body.
+        """
         line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
         return b"".join(
             [line, *(b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"), b"\r\n"]
@@ -277,7 +280,7 @@ class Connection(HttpToolsProtocol):
         self._exchange.begin()
 
     def _respond(self, reply: Reply) -> None:
-        """A batch's replies leave together: writing each as it is made would wake the clients each time."""
+        """Queues a reply. A batch's replies are written together, so that clients are woken less often."""
         outbox = self._front.outbox
         if not outbox:
             self.loop.call_soon(self._empty_outbox)

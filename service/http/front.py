@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import httptools
 import msgspec
 
+from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.runtime.core.errors import OpserveError, UnavailableError
-from opserve.runtime.core.model import REFORMAT
 from opserve.runtime.serving.backlog import Backlog
 from opserve.service.access import Access, Need
 from opserve.service.dataplane import Dataplane
@@ -20,14 +20,14 @@ from opserve.service.protocol.request import parse_version
 from opserve.service.settings import Settings
 
 if TYPE_CHECKING:
-    from opserve.service.http.connection import Connection
+    from opserve.service.http.connection import HttpConnection
 
-# Bodies up to this size are bounded by the limit of connections alone.
+# Bodies up to this size are never refused for lack of room; the limit on connections bounds them.
 SMALL_BODY_BYTES = 1 << 20
 
-# All larger bodies together may be this many times the limit for one, or this much if that is more.
+# Larger bodies may total this many times the limit for one request, or this many bytes if that is more.
 _BUFFERED_REQUESTS, _MIN_BUFFERED_BYTES = 2, 256 << 20
-# Larger bodies go through ASGI, whose cost then no longer shows.
+# Larger bodies go through ASGI, whose overhead is negligible at that size.
 _FAST_BODY_BYTES = 8 << 20
 _INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer|/v2/reformat")
 ORDINARY_STARTS = b"POST /v2/models/", b"POST /v2/reformat"
@@ -66,21 +66,21 @@ class Front:
         # The bytes of bodies that are not yet answered: by model, or for gRPC by connection.
         self.bodies = Backlog(1, max(_BUFFERED_REQUESTS * settings.max_request_bytes, _MIN_BUFFERED_BYTES))
         # Replies that are ready, with their connections, until the end of this turn of the event loop.
-        self.outbox: list[tuple[Connection, Reply]] = []
-        # A client sends the same headers again and again, so what they mean is remembered.
+        self.outbox: list[tuple[HttpConnection, Reply]] = []
+        # Clients repeat their headers, so the result of parsing them is cached.
         self.recognize = functools.lru_cache(maxsize=2048)(self._recognize)
 
     def count_body(self, owner: Hashable, change_bytes: int, body_bytes: int = 0) -> None:
-        """Called as a body grows to `body_bytes`, and with a negative change once it is answered.
+        """Counts a body as it grows to `body_bytes`. Call it with a negative change once it is answered.
 
-        Raises if there is no room. The bytes count even then, until the caller gives them back.
+        Raises if there is no room. The bytes are counted even then, and the caller must subtract them.
         """
         self.bodies.add(owner, 0, change_bytes)
         if body_bytes > SMALL_BODY_BYTES and not self.bodies.has_room(owner, 0, change_bytes):
             raise UnavailableError("too many large requests are under way at once")
 
     def _recognize(self, text: bytes) -> Ordinary | None:
-        """Whether a request line and its headers are of an ordinary, permitted inference request."""
+        """Parses a request line and headers. None unless they begin an ordinary, permitted inference."""
         found = _Collector()
         parser = httptools.HttpRequestParser(found)
         try:
@@ -106,7 +106,7 @@ class Front:
             return None
         try:
             self.access.check(Need.API, headers)
-            kind, name = (Exchange, path[1]) if path[1] else (ReformatExchange, REFORMAT.name)
+            kind, name = (Exchange, path[1]) if path[1] else (ReformatExchange, CONVERSIONS.name)
             head = Head((name, parse_version(name, path[2])), headers, self.settings.max_request_bytes)
             return Ordinary(kind, head, body_bytes)
         except OpserveError:

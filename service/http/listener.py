@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.errors import InvalidError
-from opserve.service.http.connection import Connection
+from opserve.service.http.connection import HttpConnection
 from opserve.service.http.front import Front
 
 _GRACE_SECONDS = 5
@@ -25,7 +25,7 @@ class Listener(uvicorn.Server):
         front: Front,
         app: ASGIApp,
         is_public: bool = True,
-        protocol: Callable[..., asyncio.Protocol] = Connection,
+        protocol: Callable[..., asyncio.Protocol] = HttpConnection,
     ) -> None:
         """`protocol` is called with `front` and what uvicorn gives its own protocol classes."""
         settings = front.settings
@@ -72,4 +72,4 @@ class Listener(uvicorn.Server):
     async def _check_connections(self) -> None:
         now = time.monotonic()
         for connection in list(self.server_state.connections):
-            cast(Connection, connection).check_progress(now)
+            cast(HttpConnection, connection).check_progress(now)
