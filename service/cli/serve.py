@@ -122,7 +122,7 @@ def serve(
         store=store or str(platformdirs.user_data_path("opserve") / f"store-{port}"),
         paths=tuple(paths or ()),
         demo=demo,
-        devices=_devices(devices),
+        devices=tuple(devices.split(",")),
         reduced_precision=reduced_precision,
         run_timeout_seconds=run_timeout,
         profile_interval_seconds=0 if no_profiling else profile_interval,
@@ -152,17 +152,6 @@ def serve(
         **_given(max_request_bytes=max_request_bytes),
     )
     uvloop.run(server.serve(settings))
-
-
-def _devices(text: str) -> tuple[str, ...]:
-    """Parses --devices. `gpu` expands to the cards' names, so that a failing card stops the start."""
-    if text.strip().lower() != "gpu":
-        return tuple(text.split(","))
-    from opserve.runtime.engines import discovery
-
-    if not (names := discovery.present()):
-        raise InvalidError("--devices is gpu, but no GPU is visible; check the driver with nvidia-smi")
-    return tuple(names)
 
 
 def _given(**values: Any) -> dict[str, Any]:
