@@ -8,8 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from opserve.runtime.batching import merging
-from opserve.runtime.batching.comparison import are_distinct, is_blank
-from opserve.runtime.batching.comparison import first_difference as first_difference
+from opserve.runtime.batching.comparison import are_distinct, first_difference, is_blank
 from opserve.runtime.core.errors import InvalidError, UnavailableError
 from opserve.runtime.core.rows import PadPlan, RowPlan
 from opserve.runtime.core.tensors import DTYPES, FLOATS, Array, Tensor
@@ -119,32 +118,41 @@ def _try_padding(plan: RowPlan, padding: PadPlan, rows: Sequence[Row]) -> Runs[R
     full = merging.common_length(padding, {each.name: each.shape for each in rows[0]}) or 0
     if full < 2:
         return plan
-    cuts = dict.fromkeys((full - 1, full // 2, 1))
-    shortened = [_cut(padding, rows[index % len(rows)], length) for index, length in enumerate(cuts)]
+    cuts = [
+        (rows[index % len(rows)], cut) for index, cut in enumerate(dict.fromkeys((full - 1, full // 2, 1)))
+    ]
+    # Each row as it is padded, its length, and its answer alone.
+    batch: list[Row] = []
+    lengths, alone = [], []
     try:
+        for row, length in ((rows[-1], full), *cuts):
+            short, answers = yield from _telling(plan, [_cut(padding, row, length)])
+            # Trimming relies on more than padding does, so one row keeps its own values under the mask.
+            is_kept = len(batch) == 1 and not padding.trim_refusal
+            batch += [_cut(padding, row, full, length) if is_kept else each for each in short]
+            lengths += [length] * len(short)
+            alone += answers
         # Without a row of the full length, a failure could be due to that length rather than to padding.
-        longest, expected = yield from _telling(plan, [_cut(padding, rows[-1], full)])
-        shortened, alone = yield from _telling(plan, shortened)
-        if not (longest and shortened):
+        if len(batch) < 2 or lengths[0] != full:
             return plan
-        batch = longest + shortened
-        lengths = [next(each.shape[1] for each in row if each.name == padding.mask) for row in batch]
         padded = yield from _run(plan, batch, lengths)
     except InvalidError as error:
         return replace(plan, padding=None, padding_refusal=f"rows that ran alone failed when padded: {error}")
-    if name := _changed(expected + alone, padded):
+    if name := _changed(alone, padded):
         reason = f"output '{name}' changed when rows were padded in a trial run"
         return replace(plan, padding=None, padding_refusal=reason)
     return replace(plan, padding=replace(padding, confirmed=True))
 
 
-def _cut(padding: PadPlan, row: Row, length: int) -> Row:
-    """The row's first positions, under a mask of ones."""
+def _cut(padding: PadPlan, row: Row, length: int, ones: int | None = None) -> Row:
+    """The row's first positions, under a mask that starts with `ones` ones, or is all ones."""
     cut = []
     for each in row:
         if each.name in padding.input_axes:
             array = each.array().take(range(length), padding.input_axes[each.name])
-            each = Tensor.of(each.name, np.ones_like(array) if each.name == padding.mask else array)
+            if each.name == padding.mask:
+                array = (np.arange(length)[None] < (ones or length)).astype(array.dtype)
+            each = Tensor.of(each.name, array)
         cut.append(each)
     return cut
 

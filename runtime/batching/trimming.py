@@ -18,6 +18,8 @@ def refusal(model: Model) -> str:
     if reason := padding_refusal(model):
         return reason
     assert padding is not None
+    if padding.trim_refusal:
+        return padding.trim_refusal
     if padding.output_axes.keys() >= {spec.name for spec in model.outputs}:
         return (
             "every output has the length axis, whose padded positions must keep the engine's values; "

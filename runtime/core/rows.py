@@ -2,6 +2,9 @@
 
 import msgspec
 
+# The proof of padding bounds sums over positions, so it holds up to this length.
+MAX_PADDED_LENGTH = 1 << 20
+
 
 class PadPlan(msgspec.Struct, frozen=True):
     """How requests of different lengths may be padded to share a run.
@@ -16,6 +19,8 @@ class PadPlan(msgspec.Struct, frozen=True):
     output_axes: dict[str, int]
     # Whether a trial has borne the proof out. Nothing is padded until then.
     confirmed: bool = False
+    # Set where the other inputs must hold zeros under the mask: why a caller's own padding has to stay.
+    trim_refusal: str = ""
 
 
 class RowPlan(msgspec.Struct, frozen=True):

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve.runtime.graphs.proof.balls import Ball, Reader
 from opserve.runtime.graphs.proof.sizes import Product, Size, varies
+from opserve.runtime.graphs.proof.spans import ANY, Span, Type
 
 # Tensors up to this many elements have their values computed.
 MAX_VALUES = 1 << 14
@@ -28,15 +30,49 @@ class Refusal(Exception):
 
 
 class Edge(NamedTuple):
-    """A tensor's value at the first position of a length axis and at those that padding added.
+    """A tensor's values at the first position of a length axis, and at those that the mask turns off.
 
-    None is an unknown value. Both hold whatever the indices along the other axes are.
+    Both hold whatever the indices along the other axes are.
     """
 
-    first: float | None
-    added: float | None
-    # The first value is unknown, but is a score that no mask has lowered.
-    ordinary: bool = False
+    first: Span
+    added: Span
+
+
+class Norm(NamedTuple):
+    """A limit on the Euclidean length of the vectors along an axis, which counts from the end."""
+
+    axis: int
+    limit: float
+    # The limit also holds for the sum of absolute values, as that of a softmax does.
+    absolute: bool = False
+
+
+class Moment(NamedTuple):
+    """How far a tensor is on the way from `source` to the factor that normalizes it."""
+
+    stage: str
+    source: "Bounds"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Bounds:
+    """What the proof of padding knows of a tensor's values, for all inputs.
+
+    Tensors share one such object only if they are equal.
+    """
+
+    dtype: Type = None
+    span: Span = ANY
+    norm: Norm | None = None
+    # Holds the vectors along the last axis.
+    ball: Ball | None = None
+    moment: Moment | None = None
+    # Set where the values are stored.
+    weight: Reader | None = None
+
+
+UNBOUNDED = Bounds()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,13 +110,13 @@ ONE = Axis(1)
 class FlatIndex(NamedTuple):
     """The values `major * stride + minor`, as exporters write `x[i, j]` on a flattened x."""
 
-    major: "Tensor"
+    major: "TensorFact"
     stride: Size
-    minor: "Tensor | None"
+    minor: "TensorFact | None"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Tensor:
+class TensorFact:
     # None if even the rank is unknown, which only a tensor equal in both runs may be.
     axes: Shape | None
     # Numbers, or objects (numbers and Products) that stand for numbers of type `dtype`.
@@ -97,9 +133,10 @@ class Tensor:
     mask_total: bool = False
     flat: FlatIndex | None = None
     # The one-wide tensors that were joined along the last axis to make this one.
-    columns: tuple["Tensor", ...] = ()
+    columns: tuple["TensorFact", ...] = ()
     # The tensors of a sequence, which has no axes of its own.
-    items: tuple["Tensor", ...] = ()
+    items: tuple["TensorFact", ...] = ()
+    bounds: Bounds = UNBOUNDED
 
     @property
     def shared(self) -> bool:
@@ -116,27 +153,31 @@ class Tensor:
     def numbers(self) -> NDArray[Any] | None:
         return None if self.values is None or self.values.dtype == object else self.values
 
-    def moved(self, axes: Shape) -> "Tensor":
-        """A tensor of other axes that holds only elements of this one."""
-        return Tensor(axes, None, self.dtype, self.leak, self.level, self.below, self.mask_total)
+    def edge(self, axis: Axis) -> Edge:
+        """What is known at the edges of one of this tensor's axes."""
+        return axis.edge or Edge(self.bounds.span, self.bounds.span)
 
-    def with_values(self, values: Any) -> "Tensor":
+    def moved(self, axes: Shape) -> "TensorFact":
+        """A tensor of other axes that holds only elements of this one."""
+        return TensorFact(axes, None, self.dtype, self.leak, self.level, self.below, self.mask_total)
+
+    def with_values(self, values: Any) -> "TensorFact":
         assert self.dtype is not None
         return known(values, self.dtype)
 
-    def with_axis(self, index: int, *axes: Axis) -> "Tensor":
+    def with_axis(self, index: int, *axes: Axis) -> "TensorFact":
         return self.moved((*self.shape[:index], *axes, *self.shape[index + 1 :]))
 
 
-def known(values: Any, dtype: np.dtype[Any]) -> Tensor:
+def known(values: Any, dtype: np.dtype[Any]) -> TensorFact:
     """The tensor with these values, which may be symbolic."""
     array = np.asarray(values)
     if array.dtype == object and any(isinstance(value, Product) for value in array.flat):
-        return Tensor(plain(*array.shape), array, dtype, leak=any(map(varies, array.flat)))
+        return TensorFact(plain(*array.shape), array, dtype, leak=any(map(varies, array.flat)))
     array = array.astype(dtype, copy=False)
     axes = tuple(Axis(size, uniform=_is_uniform(array, index)) for index, size in enumerate(array.shape))
     level = float(array.flat[0]) if array.size and all(axis.alike for axis in axes) else None
-    return Tensor(axes, array if array.size <= MAX_VALUES else None, dtype, level=level)
+    return TensorFact(axes, array if array.size <= MAX_VALUES else None, dtype, level=level)
 
 
 def _is_uniform(array: NDArray[Any], axis: int) -> bool:

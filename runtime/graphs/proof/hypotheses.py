@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from opserve.runtime.graphs.proof.facts import Axis, Refusal, Tensor
+from opserve.runtime.graphs.proof.facts import Axis, Refusal, TensorFact
 from opserve.runtime.graphs.proof.sizes import Size, derived
 
 
@@ -16,6 +16,7 @@ class Declared:
 
     sizes: tuple[int | None, ...]
     labels: tuple[str, ...]
+    element: int
 
     @classmethod
     def of(cls, value: onnx.ValueInfoProto) -> "Declared | None":
@@ -25,7 +26,7 @@ class Declared:
         sizes = tuple(
             dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims
         )
-        return cls(sizes, tuple(dim.dim_param for dim in dims))
+        return cls(sizes, tuple(dim.dim_param for dim in dims), value.type.tensor_type.elem_type)
 
     @property
     def dynamic(self) -> list[int]:
@@ -36,12 +37,12 @@ class Declared:
         """The axes whose names say "batch", which is a hint and no evidence."""
         return [index for index in self.dynamic if "batch" in self.labels[index].lower()]
 
-    def tensor(self, name: str, given: Mapping[int, Axis]) -> Tensor:
+    def tensor(self, name: str, given: Mapping[int, Axis]) -> TensorFact:
         """The input's facts: each dynamic size that is not given is a symbol of its own."""
         sizes: list[Size] = [
             derived("input", name, index) if size is None else size for index, size in enumerate(self.sizes)
         ]
-        return Tensor(tuple(given.get(index, Axis(size)) for index, size in enumerate(sizes)))
+        return TensorFact(tuple(given.get(index, Axis(size)) for index, size in enumerate(sizes)))
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Hypothesis:
     axes: dict[str, int | None]
     fixed_rows: int | None = None
 
-    def tensors(self, inputs: Mapping[str, Declared], batch: Axis) -> dict[str, Tensor]:
+    def tensors(self, inputs: Mapping[str, Declared], batch: Axis) -> dict[str, TensorFact]:
         return {
             name: inputs[name].tensor(name, {} if index is None else {index: batch})
             for name, index in self.axes.items()

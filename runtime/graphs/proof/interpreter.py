@@ -8,10 +8,12 @@ from functools import partial
 import onnx
 
 from opserve.runtime.graphs.proof import rules
-from opserve.runtime.graphs.proof.facts import Refusal, Tensor
+from opserve.runtime.graphs.proof.bounds import with_bounds
+from opserve.runtime.graphs.proof.bounds.estimates import of_weight
+from opserve.runtime.graphs.proof.facts import Refusal, TensorFact
 from opserve.runtime.graphs.proof.rules.constants import stored
 from opserve.runtime.graphs.proof.sizes import MAX_SIZE, varies
-from opserve.runtime.graphs.proof.step import LEAK, MAX_RANK, ML, Goal, Step
+from opserve.runtime.graphs.proof.step import LEAK, MAX_RANK, ML, Goal, NodeVisit
 
 # Nested loops and functions multiply the work, so a small file could otherwise take for ever.
 _MAX_VISITS = 200_000
@@ -23,7 +25,7 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True)
 class _Scope:
-    tensors: ChainMap[str, Tensor]
+    tensors: ChainMap[str, TensorFact]
     opset: int
     # The attributes that the enclosing function was called with.
     arguments: Mapping[str, onnx.AttributeProto]
@@ -43,7 +45,7 @@ class Interpreter:
         self._goal = Goal(None)
         self.visits = 0
 
-    def walk(self, goal: Goal, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def walk(self, goal: Goal, inputs: Mapping[str, TensorFact]) -> dict[str, TensorFact]:
         """The facts of the model's outputs. Raises Refusal, unless the goal follows nothing."""
         self._goal = goal
         graph = self._model.graph
@@ -51,17 +53,25 @@ class Interpreter:
         outputs = self._run_body(scope, graph, inputs)
         return {value.name: tensor for value, tensor in zip(graph.output, outputs, strict=True)}
 
-    def _run_subgraph(self, outer: _Scope, graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _run_subgraph(
+        self, outer: _Scope, graph: onnx.GraphProto, inputs: Sequence[TensorFact]
+    ) -> list[TensorFact]:
         names = [value.name for value in graph.input]
         return self._run_body(outer, graph, dict(zip(names, inputs, strict=True)))
 
-    def _run_body(self, outer: _Scope, graph: onnx.GraphProto, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        tensors = {weight.name: stored(weight, self._goal) for weight in graph.initializer}
+    def _run_body(
+        self, outer: _Scope, graph: onnx.GraphProto, inputs: Mapping[str, TensorFact]
+    ) -> list[TensorFact]:
+        tensors = {weight.name: self._weight(weight) for weight in graph.initializer}
         for sparse in graph.sparse_initializer:
             tensors[sparse.values.name] = stored(onnx.TensorProto(dims=sparse.dims), self._goal)
         scope = replace(outer, tensors=outer.tensors.new_child({**tensors, **inputs}))
         self._run_nodes(scope, graph.node)
         return [scope.tensors[value.name] for value in graph.output]
+
+    def _weight(self, weight: onnx.TensorProto) -> TensorFact:
+        tensor = stored(weight, self._goal)
+        return replace(tensor, bounds=of_weight(weight, self._goal.model)) if self._goal.padding else tensor
 
     def _run_nodes(self, scope: _Scope, nodes: Iterable[onnx.NodeProto]) -> None:
         """Run the nodes in file order, holding back any that is listed before what it reads."""
@@ -81,7 +91,7 @@ class Interpreter:
         except KeyError:
             return False
         run_graph = partial(self._run_subgraph, scope)
-        step = Step(node, inputs, _attributes(node, scope), scope.opset, self._goal, run_graph)
+        step = NodeVisit(node, inputs, _attributes(node, scope), scope.opset, self._goal, run_graph)
         try:
             outputs = self._apply(step)
         except (Refusal, ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
@@ -89,7 +99,7 @@ class Interpreter:
         scope.tensors.maps[0].update(zip(node.output, outputs, strict=False))
         return True
 
-    def _apply(self, step: Step) -> list[Tensor]:
+    def _apply(self, step: NodeVisit) -> list[TensorFact]:
         node = step.node
         rule, function = rules.find(node), self._function(node)
         if function is not None:
@@ -98,7 +108,7 @@ class Interpreter:
             return self._call(function, step)
         if rule is None:
             raise Refusal("is not an op that is known to keep rows apart")
-        outputs = [output if isinstance(output, Tensor) else Tensor(output) for output in rule(step)]
+        outputs = [output if isinstance(output, TensorFact) else TensorFact(output) for output in rule(step)]
         if any(node.output[len(outputs) :]):
             raise Refusal("has an output that is not known to keep rows apart")
         for index, tensor in enumerate(step.inputs):
@@ -106,12 +116,12 @@ class Interpreter:
                 raise Refusal(LEAK if tensor.leak else f"applies its input {index} to all rows at once")
         for tensor in outputs:
             self._check(tensor)
-        return outputs
+        return with_bounds(step, outputs) if self._goal.padding else outputs
 
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get((node.domain, node.op_type, node.overload))
 
-    def _check(self, tensor: Tensor) -> None:
+    def _check(self, tensor: TensorFact) -> None:
         followed = 0
         for index, axis in enumerate(tensor.axes or ()):
             if index >= MAX_RANK or (isinstance(axis.size, int) and axis.size > MAX_SIZE):
@@ -122,7 +132,7 @@ class Interpreter:
         if followed > 1 and not self._goal.padding:
             raise Refusal("pairs every row with every other row")
 
-    def _call(self, function: onnx.FunctionProto, step: Step) -> list[Tensor]:
+    def _call(self, function: onnx.FunctionProto, step: NodeVisit) -> list[TensorFact]:
         given = {
             name: tensor
             for name, tensor in zip(function.input, step.inputs, strict=False)
@@ -135,13 +145,13 @@ class Interpreter:
         self._run_nodes(scope, (_without(node, absent) for node in function.node))
         return [scope.tensors[name] for name in function.output]
 
-    def _recover(self, step: Step, error: Exception) -> list[Tensor]:
+    def _recover(self, step: NodeVisit, error: Exception) -> list[TensorFact]:
         """Go on past a node without its shapes, where no shape can matter to the verdict."""
         node = step.node
         inputs = [tensor for tensor in step.inputs if tensor is not None]
         same_for_all = all(tensor.shared for tensor in inputs) and _is_pure(node) and not self._function(node)
         if self._goal.count is None or same_for_all:
-            return [Tensor(None)] * len(node.output)
+            return [TensorFact(None)] * len(node.output)
         refusal = error if isinstance(error, Refusal) else Refusal("has a form that could not be followed")
         refusal.node = refusal.node or describe(node)
         raise refusal

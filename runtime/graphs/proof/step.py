@@ -8,11 +8,12 @@ rule never reads must be the same for all requests, which the interpreter checks
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import onnx
 
-from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, Tensor, bare
+from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, TensorFact, bare
 from opserve.runtime.graphs.proof.sizes import Size, fresh, stretched, varies, whole
 
 LEAK = "uses the batch size or a row's position as a value"
@@ -26,16 +27,18 @@ class Goal:
     # The number of rows or the length. None follows nothing: the walk only works out shapes.
     count: Size | None
     padding: bool = False
+    # The model's file, for weights that are stored beside it.
+    model: Path | None = None
 
 
 class GraphRunner(Protocol):
-    def __call__(self, graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+    def __call__(self, graph: onnx.GraphProto, inputs: Sequence[TensorFact]) -> list[TensorFact]: ...
 
 
 @dataclass(slots=True)
-class Step:
+class NodeVisit:
     node: onnx.NodeProto
-    inputs: list[Tensor | None]
+    inputs: list[TensorFact | None]
     attributes: dict[str, onnx.AttributeProto]
     opset: int
     goal: Goal
@@ -58,18 +61,18 @@ class Step:
     def wants(self, index: int) -> bool:
         return index < len(self.node.output) and bool(self.node.output[index])
 
-    def peek(self, index: int) -> Tensor:
+    def peek(self, index: int) -> TensorFact:
         """An input, without taking responsibility for it."""
         tensor = self.inputs[index]
         assert tensor is not None
         return tensor
 
-    def tensor(self, index: int) -> Tensor:
+    def tensor(self, index: int) -> TensorFact:
         """An input with all its facts, for a rule that deals with its leak and its values."""
         self.read.add(index)
         return self.peek(index)
 
-    def data(self, index: int) -> Tensor:
+    def data(self, index: int) -> TensorFact:
         tensor = self.tensor(index)
         if tensor.leak:
             raise Refusal(LEAK)
@@ -125,7 +128,7 @@ def mixed(*axes: Axis) -> Shape:
     return tuple(Axis(axis.size) for axis in axes)
 
 
-def by_position(step: Step, axis: Axis) -> Axis:
+def by_position(step: NodeVisit, axis: Axis) -> Axis:
     """An axis whose values depend on the index and on earlier ones, which padding leaves alone."""
     if step.goal.padding and axis.size == step.goal.count:
         return Axis(axis.size, inner=1)
@@ -167,7 +170,7 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(reduce(stretch, column).bare() for column in columns)
 
 
-Rule: TypeAlias = Callable[[Step], Sequence[Tensor | Shape]]
+Rule: TypeAlias = Callable[[NodeVisit], Sequence[TensorFact | Shape]]
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
 RULES: dict[tuple[str, str], Rule] = {}

@@ -8,7 +8,7 @@ import onnx
 from msgspec.structs import replace
 
 from opserve.runtime.core.rows import RowPlan
-from opserve.runtime.graphs.proof.facts import Axis, Refusal, Tensor
+from opserve.runtime.graphs.proof.facts import Axis, Refusal, TensorFact
 from opserve.runtime.graphs.proof.hypotheses import Declared, Hypothesis, hypotheses, request_inputs
 from opserve.runtime.graphs.proof.interpreter import Interpreter, TooLarge, describe
 from opserve.runtime.graphs.proof.padding import plan_padding
@@ -27,14 +27,14 @@ def prove(model: onnx.ModelProto, path: Path | None = None) -> RowPlan:
     `path` is the model's file, beside which the proof of padding finds weights that are not loaded.
     """
     try:
-        return _search(model)
+        return _search(model, path)
     except (Refusal, TooLarge) as refusal:
         return RowPlan(False, str(refusal))
     except Exception as error:
         return RowPlan(False, f"the graph could not be followed ({type(error).__name__})")
 
 
-def _search(model: onnx.ModelProto) -> RowPlan:
+def _search(model: onnx.ModelProto, path: Path | None) -> RowPlan:
     inputs, interpreter = request_inputs(model.graph), Interpreter(model)
     refused: list[tuple[Hypothesis, Refusal]] = []
     for hypothesis in itertools.islice(hypotheses(model, inputs), _MAX_HYPOTHESES):
@@ -48,7 +48,10 @@ def _search(model: onnx.ModelProto) -> RowPlan:
                 break
         else:
             plan = RowPlan(True, "every node keeps rows apart", hypothesis.axes, axes, hypothesis.fixed_rows)
-            return plan if plan.fixed_rows else replace(plan, padding=plan_padding(interpreter, inputs, plan))
+            try:
+                return replace(plan, padding=plan_padding(interpreter, inputs, plan, path))
+            except Refusal as refusal:
+                return replace(plan, padding_refusal=str(refusal))
     if not refused:
         raise Refusal("no input has a batch axis")
     hypothesis, reason = refused[0]
@@ -73,7 +76,9 @@ def _search(model: onnx.ModelProto) -> RowPlan:
     return RowPlan(False, str(reason), hypothesis.axes, guesses, hypothesis.fixed_rows)
 
 
-def _output_axes(graph: onnx.GraphProto, outputs: Mapping[str, Tensor], count: Size) -> dict[str, int | None]:
+def _output_axes(
+    graph: onnx.GraphProto, outputs: Mapping[str, TensorFact], count: Size
+) -> dict[str, int | None]:
     axes: dict[str, int | None] = {}
     for name, tensor in outputs.items():
         found = {index: axis for index, axis in enumerate(tensor.axes or ()) if not axis.shared}
@@ -99,7 +104,7 @@ def _blame(graph: onnx.GraphProto, output: str, why: str) -> Refusal:
     return refusal
 
 
-def _is_one_row(tensor: Tensor, declared: Declared | None) -> bool:
+def _is_one_row(tensor: TensorFact, declared: Declared | None) -> bool:
     """Whether the results of single-row runs can be stacked along the output's first axis."""
     sizes = [axis.size for axis in tensor.axes or ()]
     if any(has(size, Trait.BY_DATA) for size in sizes):
@@ -110,7 +115,7 @@ def _is_one_row(tensor: Tensor, declared: Declared | None) -> bool:
     return fits and declared is not None and declared.sizes[:1] == (1,) and not declared.dynamic
 
 
-def _is_untold(tensor: Tensor) -> bool:
+def _is_untold(tensor: TensorFact) -> bool:
     return tensor.axes is None and not tensor.items
 
 
@@ -121,7 +126,7 @@ def _declared_axis(declared: Declared | None, by_rank: Mapping[int, int], rows: 
     return axis if declared.sizes[axis : axis + 1] in ((None,), (rows,)) else None
 
 
-def _guess_axis(tensor: Tensor, rows: Size) -> int | None:
+def _guess_axis(tensor: TensorFact, rows: Size) -> int | None:
     """The axis along which `mode: on` would split an output; None if it is known to have none."""
     sizes = [axis.size for axis in tensor.axes or ()]
     if any(has(size, Trait.BY_DATA) for size in sizes):

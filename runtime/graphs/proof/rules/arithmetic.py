@@ -1,4 +1,4 @@
-"""The values that elementwise ops compute: on small tensors, on symbolic sizes and at a mask's edges."""
+"""The values that elementwise ops compute: on small tensors and on symbolic sizes."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import MAX_VALUES, Edge, Tensor, known
+from opserve.runtime.graphs.proof.facts import MAX_VALUES, TensorFact, known
 from opserve.runtime.graphs.proof.sizes import (
     Product,
     Size,
@@ -19,8 +19,6 @@ from opserve.runtime.graphs.proof.sizes import (
     whole,
 )
 
-# A score this low gets no weight from a softmax beside ordinary scores. It is BERT's own mask value.
-SUPPRESSED = -1e4
 _MAX_SYMBOLIC = 64
 
 
@@ -57,7 +55,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
-def with_symbols(tensor: Tensor) -> Tensor:
+def with_symbols(tensor: TensorFact) -> TensorFact:
     """Give a short shared vector of unknown values a symbol each, so that it can join a list of sizes."""
     if tensor.values is not None or not tensor.shared or tensor.axes is None or len(tensor.axes) > 1:
         return tensor
@@ -65,21 +63,21 @@ def with_symbols(tensor: Tensor) -> Tensor:
     if not isinstance(length, int) or length > _MAX_SYMBOLIC:
         return tensor
     symbols = np.array([fresh(natural=False) for _ in range(length)], object)
-    return Tensor(tensor.axes, symbols if tensor.axes else symbols.reshape(()))
+    return TensorFact(tensor.axes, symbols if tensor.axes else symbols.reshape(()))
 
 
-def result_type(op: str, operands: Sequence[Tensor]) -> np.dtype[Any] | None:
+def result_type(op: str, operands: Sequence[TensorFact]) -> np.dtype[Any] | None:
     if op in _COMPARISONS or op in ("And", "Or", "Not", "IsNaN"):
         return np.dtype(bool)
     return _operand_type(op, operands) if op in FUNCTIONS else None
 
 
-def _operand_type(op: str, operands: Sequence[Tensor]) -> np.dtype[Any] | None:
+def _operand_type(op: str, operands: Sequence[TensorFact]) -> np.dtype[Any] | None:
     typed = operands[1:] if op == "Where" else operands
     return next((operand.dtype for operand in typed if operand.dtype is not None), None)
 
 
-def fold(op: str, operands: Sequence[Tensor]) -> Tensor | None:
+def fold(op: str, operands: Sequence[TensorFact]) -> TensorFact | None:
     """The result with its values, if those of all operands are known."""
     if any(operand.leak for operand in operands):
         operands = [with_symbols(operand) for operand in operands]
@@ -150,32 +148,3 @@ def scalar(op: str, values: Sequence[float | None]) -> float | None:
         with np.errstate(all="ignore"):
             return float(FUNCTIONS[op](*numbers))
     return None
-
-
-def at_edge(op: str, edges: Sequence[Edge]) -> Edge | None:
-    """The op's result at the edges of a length axis. Unknown values are taken to be finite and moderate."""
-    first = scalar(op, [edge.first for edge in edges])
-    added = scalar(op, [edge.added for edge in edges])
-    if added is not None:
-        selected = op == "Where" and edges[0].first is not None and first is None and added <= SUPPRESSED
-        return Edge(None, added, ordinary=True) if selected else Edge(first, added)
-    if op in ("Mul", "And") and any(edge.added == 0 for edge in edges):
-        return Edge(first, 0.0)
-    if op == "Div" and edges[0].added == 0 and edges[1].added is None:
-        return Edge(None, 0.0)
-    if op in ("Add", "Sub"):
-        terms = (edges[0], edges[1] if op == "Add" else _negated(edges[1]))
-        if any(map(suppresses, terms)):
-            return Edge(None, -np.inf, ordinary=True)
-    return None if first is None else Edge(first, None)
-
-
-def _negated(edge: Edge) -> Edge:
-    return Edge(scalar("Neg", [edge.first]), scalar("Neg", [edge.added]))
-
-
-def suppresses(edge: Edge | None) -> bool:
-    """Whether a softmax along the axis ignores the added positions and has another to prefer."""
-    if edge is None or edge.added is None or not edge.added <= SUPPRESSED:
-        return False
-    return edge.ordinary or (edge.first is not None and edge.added - edge.first <= SUPPRESSED)

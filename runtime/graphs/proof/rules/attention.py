@@ -4,12 +4,15 @@ from functools import reduce
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import Axis, Edge, Refusal, Shape, Tensor
-from opserve.runtime.graphs.proof.rules.arithmetic import SUPPRESSED, suppresses
+from opserve.runtime.graphs.proof import spans
+from opserve.runtime.graphs.proof.bounds.products import attention_spans
+from opserve.runtime.graphs.proof.facts import Axis, Bounds, Edge, Refusal, Shape, TensorFact
+from opserve.runtime.graphs.proof.masks import is_mask, require_finite, require_outweighed
 from opserve.runtime.graphs.proof.sizes import add, fresh, quotient
+from opserve.runtime.graphs.proof.spans import ANY, UNIT, ZERO, Span
 from opserve.runtime.graphs.proof.step import (
     MICROSOFT,
-    Step,
+    NodeVisit,
     by_position,
     match,
     mix,
@@ -19,16 +22,20 @@ from opserve.runtime.graphs.proof.step import (
     widen,
 )
 
-_MASK = Edge(1, 0)
+# With any other attribute, such as a window or a cap on the scores, a mask may not hide what it seems to.
+_PLAIN = {
+    *("num_heads", "q_num_heads", "kv_num_heads", "qkv_hidden_sizes", "scale", "mask_filter_value"),
+    *("is_causal", "unidirectional", "softmax_precision", "qk_matmul_output_mode"),
+}
 
 
 class _Attention:
-    """Gathers the axes of one attention op from its inputs."""
+    """Gathers the axes of one attention op from its inputs, and the terms that its masks add to scores."""
 
-    def __init__(self, step: Step, batch: Axis, queries: Axis, keys: Axis) -> None:
+    def __init__(self, step: NodeVisit, batch: Axis, queries: Axis, keys: Axis) -> None:
         self._step = step
         self._batch, self._queries, self._keys = batch, queries, keys
-        self._guarded = False
+        self._terms: list[tuple[Edge, Span]] = []
 
     def pair(self, batch: Axis, *others: Axis) -> None:
         self._batch = match(self._batch, batch)
@@ -43,10 +50,11 @@ class _Attention:
         self.pair(batch, *rest[:-2])
         if len(rest) > 1:
             self._queries = match(self._queries, rest[-2])
-        is_mask = rest[-1].edge == _MASK if rest else mask.mask_total
-        self._along_keys(
-            rest[-1:], is_mask and self._step.attr("mask_filter_value", SUPPRESSED) <= SUPPRESSED
-        )
+        self._keys = reduce(stretch, rest[-1:], self._keys)
+        low = spans.exactly(self._step.attr("mask_filter_value", -10_000.0))
+        # The standard op shifts its causal mask by the count, so padding would move it.
+        counts = mask.mask_total and self._step.node.domain == MICROSOFT
+        self._switch(mask.edge(rest[-1]) if rest else Edge(UNIT, ZERO) if counts else Edge(ANY, ANY), low)
 
     def bias(self, index: int) -> None:
         """Terms for the scores, or a boolean mask, broadcast to [batch, heads, queries, keys]."""
@@ -56,20 +64,43 @@ class _Attention:
         batch, heads, queries, keys = widen(mask.shape, 4)
         mix(heads)
         self._batch, self._queries = stretch(self._batch, batch), stretch(self._queries, queries)
-        self._along_keys([keys], suppresses(keys.edge) or (keys.edge == _MASK and mask.dtype == np.bool_))
+        self._keys = stretch(self._keys, keys)
+        if mask.bounds.dtype == np.bool_:
+            # Kernels add minus infinity or the lowest finite value, which is this one for halves.
+            is_half = self._step.peek(0).bounds.dtype == np.float16
+            self._switch(mask.edge(keys), Span(-np.inf, -spans.largest(np.dtype("f2" if is_half else "f4"))))
+        else:
+            self._terms.append((mask.edge(keys), mask.bounds.span))
 
-    def _along_keys(self, axes: list[Axis], guards: bool) -> None:
-        self._keys = reduce(stretch, axes, self._keys)
-        self._guarded |= guards
+    def _switch(self, mask: Edge, low: Span) -> None:
+        """Adds a term that is `low` where the mask is zero."""
+        first, added = (spans.FUNCTIONS["Where"](span, ZERO, low) for span in mask)
+        self._terms.append((Edge(first, added), spans.hull(ZERO, low)))
 
-    def finish(self) -> tuple[Axis, Axis]:
-        """The batch and query axes of the result."""
-        if not self._guarded:
+    def finish(self, *widths: Axis, heads: Shape = ()) -> TensorFact:
+        """The result, of the shape [batch, *heads, queries, *widths]."""
+        step = self._step
+        if not (step.goal.padding and self._terms):
             mix(self._keys, why="attends across the batch axis")
-        return self._batch, by_position(self._step, self._queries)
+        axes = (self._batch, *heads, by_position(step, self._queries), *widths)
+        if not step.goal.padding:
+            return TensorFact(axes)
+        is_causal = step.attr("is_causal") or step.attr("unidirectional")
+        if is_causal and self._keys.size != self._queries.size:
+            raise Refusal("aligns its causal mask by the length")
+        dtype, (scores, values) = step.peek(0).bounds.dtype, attention_spans(step)
+        if any(step.attr(name) not in (0, -1) for name in step.attributes.keys() - _PLAIN):
+            scores = ANY
+        terms = [(scores, scores, scores), *((*edge, span) for edge, span in self._terms)]
+        first, added, span = (spans.total(column, dtype) for column in zip(*terms, strict=True))
+        if not self._keys.shared:
+            require_outweighed(Edge(first, added), span, dtype)
+            require_finite(values)
+        is_defined = first.finite and not span.nan and span.high < np.inf
+        return TensorFact(axes, bounds=Bounds(dtype, spans.within(values.magnitude) if is_defined else ANY))
 
 
-def _with_cache(step: Step, attention: _Attention, indices: tuple[int, int], keys: Axis) -> Axis:
+def _with_cache(step: NodeVisit, attention: _Attention, indices: tuple[int, int], keys: Axis) -> Axis:
     """Take in the past keys and values; returns the length axis of the present ones."""
     if not step.has(indices[0]):
         return Axis(keys.size, keys.inner)
@@ -79,7 +110,7 @@ def _with_cache(step: Step, attention: _Attention, indices: tuple[int, int], key
 
 
 @rule("Attention QAttention", MICROSOFT)
-def packed_attention(step: Step) -> list[Shape]:
+def packed_attention(step: NodeVisit) -> list[TensorFact]:
     mask, past = (5, 8) if step.op == "QAttention" else (3, 4)
     if step.has(past):
         raise Refusal("has a packed cache, which is not followed")
@@ -90,12 +121,12 @@ def packed_attention(step: Step) -> list[Shape]:
     if step.op == "Attention":
         attention.bias(5)
     sizes = step.attr("qkv_hidden_sizes")
-    return [(*attention.finish(), Axis(sizes[2] if sizes else quotient(step.peek(1).shape[1].size, 3)))]
+    return [attention.finish(Axis(sizes[2] if sizes else quotient(step.peek(1).shape[1].size, 3)))]
 
 
 @rule("MultiHeadAttention", MICROSOFT)
 @rule("Attention")
-def separate_attention(step: Step) -> list[Shape]:
+def separate_attention(step: NodeVisit) -> list[TensorFact | Shape]:
     standard = step.node.domain != MICROSOFT
     query, key, value = (step.axes(index) for index in range(3))
     if not all(len(shape) in (3, 4) for shape in (query, key, value)):
@@ -111,31 +142,32 @@ def separate_attention(step: Step) -> list[Shape]:
     elif step.has(6):
         attention.key_mask(6)
     attention.bias(3 if standard else 5)
-    batch, queries = attention.finish()
-    cache = (batch, Axis(fresh()), present, Axis(fresh()))
     if len(query) == 4:
-        return [(batch, Axis(query[1].size), queries, Axis(value[-1].size)), cache, cache]
-    same_heads = len(value) == 3 and step.attr("q_num_heads") == step.attr("kv_num_heads")
-    return [(batch, queries, Axis(value[-1].size if same_heads else fresh())), cache, cache]
+        result = attention.finish(Axis(value[-1].size), heads=(Axis(query[1].size),))
+    else:
+        same_heads = len(value) == 3 and step.attr("q_num_heads") == step.attr("kv_num_heads")
+        result = attention.finish(Axis(value[-1].size if same_heads else fresh()))
+    cache = (result.shape[0], Axis(fresh()), present, Axis(fresh()))
+    return [result, cache, cache]
 
 
 @rule("EmbedLayerNormalization", MICROSOFT)
-def embed_layer_normalization(step: Step) -> list[Shape | Tensor]:
+def embed_layer_normalization(step: NodeVisit) -> list[Shape | TensorFact]:
     batch, length = step.axes(0)
     for index in (1, 7, 8):
         if step.has(index):
             rows, positions = step.axes(index)
             batch, length = (stretch if index == 8 else match)(batch, rows), match(length, positions)
     result = (batch, by_position(step, length), Axis(step.peek(2).shape[1].size))
-    counted = step.has(7) and step.peek(7).shape[1].edge == _MASK
+    counted = step.has(7) and is_mask(step.peek(7), step.peek(7).shape[1])
     if step.has(7) and not counted:
         mix(length)
-    return [result, Tensor((batch,), mask_total=counted), result]
+    return [result, TensorFact((batch,), mask_total=counted), result]
 
 
 @rule("RotaryEmbedding")
 @rule("RotaryEmbedding", MICROSOFT)
-def rotary_embedding(step: Step) -> list[Shape]:
+def rotary_embedding(step: NodeVisit) -> list[Shape]:
     batch, *heads, length, width = step.axes(0)
     positions = 1 if step.node.domain == MICROSOFT else 3
     for index in (positions,) if step.has(positions) else (1, 2):

@@ -2,13 +2,13 @@
 
 from functools import reduce
 
-from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, Tensor, volume
+from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, TensorFact, volume
 from opserve.runtime.graphs.proof.rules.layout import reshaped
 from opserve.runtime.graphs.proof.sizes import Size, Trait, fresh
-from opserve.runtime.graphs.proof.step import MICROSOFT, ML, Step, match, mix, mixed, rule
+from opserve.runtime.graphs.proof.step import MICROSOFT, ML, NodeVisit, match, mix, mixed, rule
 
 
-def _samples(step: Step, index: int = 0) -> Axis:
+def _samples(step: NodeVisit, index: int = 0) -> Axis:
     """The axis of samples of a feature matrix. A vector is one sample."""
     axes = step.axes(index)
     if len(axes) == 1:
@@ -18,7 +18,7 @@ def _samples(step: Step, index: int = 0) -> Axis:
     return axes[0]
 
 
-def _length(step: Step, *names: str) -> int:
+def _length(step: NodeVisit, *names: str) -> int:
     """The length of whichever of these list attributes is set, without copying it."""
     found = [step.attributes[name] for name in names if name in step.attributes]
     return sum(len(attribute.ints) + len(attribute.floats) + len(attribute.strings) for attribute in found)
@@ -26,12 +26,12 @@ def _length(step: Step, *names: str) -> int:
 
 @rule("LabelEncoder CategoryMapper Binarizer", ML)
 @rule("MurmurHash3", MICROSOFT)
-def each_element(step: Step) -> list[Shape]:
+def each_element(step: NodeVisit) -> list[Shape]:
     return [step.axes(0)]
 
 
 @rule("Scaler Imputer Normalizer", ML)
-def each_sample(step: Step) -> list[Shape]:
+def each_sample(step: NodeVisit) -> list[Shape]:
     axes = step.axes(0)
     lists = ("scale", "offset", "imputed_value_floats", "imputed_value_int64s")
     if step.op != "Normalizer" and all(_length(step, name) <= 1 for name in lists):
@@ -41,7 +41,7 @@ def each_sample(step: Step) -> list[Shape]:
 
 
 @rule("LinearClassifier SVMClassifier TreeEnsembleClassifier", ML)
-def classifier(step: Step) -> list[Shape]:
+def classifier(step: NodeVisit) -> list[Shape]:
     samples = _samples(step)
     classes = _length(step, "classlabels_ints", "classlabels_int64s", "classlabels_strings")
     width: Size = classes
@@ -53,44 +53,44 @@ def classifier(step: Step) -> list[Shape]:
 
 
 @rule("LinearRegressor SVMRegressor TreeEnsembleRegressor TreeEnsemble", ML)
-def regressor(step: Step) -> list[Shape]:
+def regressor(step: NodeVisit) -> list[Shape]:
     return [(_samples(step), Axis(step.attr("n_targets") or step.attr("targets") or 1))]
 
 
 @rule("ZipMap", ML)
-def zip_map(step: Step) -> list[Shape]:
+def zip_map(step: NodeVisit) -> list[Shape]:
     """A list of one map for each row, which is served as the matrix that it was made from."""
     return [(_samples(step), Axis(step.axes(0)[-1].size))]
 
 
 @rule("OneHotEncoder", ML)
-def one_hot_encoder(step: Step) -> list[Shape]:
+def one_hot_encoder(step: NodeVisit) -> list[Shape]:
     return [(*step.axes(0), Axis(_length(step, "cats_int64s", "cats_strings")))]
 
 
 @rule("ArrayFeatureExtractor", ML)
-def feature_extractor(step: Step) -> list[Shape]:
+def feature_extractor(step: NodeVisit) -> list[Shape]:
     *outer, features = step.axes(0)
     mix(features, why="picks rows by their position in the batch")
     picks = step.data(1)
-    (flat,) = reshaped(Tensor(step.axes(1)), [volume(picks.shape)], step.goal).shape
+    (flat,) = reshaped(TensorFact(step.axes(1)), [volume(picks.shape)], step.goal).shape
     return [(*(outer or [ONE]), flat)]
 
 
 @rule("FeatureVectorizer", ML)
-def feature_vectorizer(step: Step) -> list[Shape]:
+def feature_vectorizer(step: NodeVisit) -> list[Shape]:
     samples = reduce(match, (_samples(step, index) for index in range(len(step.inputs))))
     return [(samples, Axis(sum(step.attr("inputdimensions"))))]
 
 
 @rule("TfIdfVectorizer")
-def tf_idf(step: Step) -> list[Shape]:
+def tf_idf(step: NodeVisit) -> list[Shape]:
     samples, terms = _samples(step), Axis(max(step.attr("ngram_indexes")) + 1)
     return [(terms,) if len(step.axes(0)) == 1 else (samples, terms)]
 
 
 @rule("StringNormalizer")
-def string_normalizer(step: Step) -> list[Shape]:
+def string_normalizer(step: NodeVisit) -> list[Shape]:
     *outer, words = step.axes(0)
     # The op takes [C] or [1, C], and no other number of rows.
     mix(*outer, why="takes only one row")
@@ -102,7 +102,7 @@ def string_normalizer(step: Step) -> list[Shape]:
 
 @rule("StringSplit")
 @rule("Tokenizer", MICROSOFT)
-def tokenizer(step: Step) -> list[Shape]:
+def tokenizer(step: NodeVisit) -> list[Shape]:
     axes = step.axes(0)
     if not step.peek(0).shared:
         raise Refusal("pads each row to the most tokens found in any row")

@@ -5,9 +5,18 @@ import math
 import numpy as np
 import onnx
 
-from opserve.runtime.graphs.proof.facts import MAX_VALUES, Axis, Refusal, Shape, Tensor, known, plain, volume
+from opserve.runtime.graphs.proof.facts import (
+    MAX_VALUES,
+    Axis,
+    Refusal,
+    Shape,
+    TensorFact,
+    known,
+    plain,
+    volume,
+)
 from opserve.runtime.graphs.proof.sizes import Size, add, derived, fresh, is_natural, varies
-from opserve.runtime.graphs.proof.step import LEAK, Goal, Step, rule
+from opserve.runtime.graphs.proof.step import LEAK, Goal, NodeVisit, rule
 
 _INT64 = np.dtype(np.int64)
 _MAX_SCANNED = 1 << 20
@@ -19,7 +28,7 @@ _NUMERIC = {
 }
 
 
-def stored(weight: onnx.TensorProto, goal: Goal) -> Tensor:
+def stored(weight: onnx.TensorProto, goal: Goal) -> TensorFact:
     """The facts of a tensor in the file, whose data may be elsewhere."""
     dims = list(weight.dims)
     # An export with a fixed batch folds initial states and class tokens into constants, one copy a row.
@@ -27,11 +36,11 @@ def stored(weight: onnx.TensorProto, goal: Goal) -> Tensor:
     readable = weight.data_type in _NUMERIC and weight.data_location != onnx.TensorProto.EXTERNAL
     limit = MAX_VALUES if weight.data_type in (weight.INT32, weight.INT64) else _MAX_FLOATS
     if not readable or math.prod(dims) > (_MAX_SCANNED if per_row else limit):
-        return Tensor(plain(*dims))
+        return TensorFact(plain(*dims))
     try:
         array = onnx.numpy_helper.to_array(weight)
     except ValueError:
-        return Tensor(plain(*dims))
+        return TensorFact(plain(*dims))
     return known(array, array.dtype)
 
 
@@ -51,31 +60,31 @@ def small(shape: Shape) -> list[int] | None:
 
 
 @rule("Constant")
-def constant(step: Step) -> list[Tensor]:
+def constant(step: NodeVisit) -> list[TensorFact]:
     (name,) = step.attributes
     value = step.attr(name)
     if name == "value":
         return [stored(value, step.goal)]
     if name == "sparse_value":
-        return [Tensor(plain(*value.dims))]
+        return [TensorFact(plain(*value.dims))]
     if name.startswith("value_string"):
-        return [Tensor(plain(*np.shape(value)))]
+        return [TensorFact(plain(*np.shape(value)))]
     return [known(value, _INT64 if name.startswith("value_int") else np.dtype(np.float32))]
 
 
 @rule("Shape")
-def shape_of(step: Step) -> list[Tensor]:
+def shape_of(step: NodeVisit) -> list[TensorFact]:
     axes = step.tensor(0).shape[step.attr("start", 0) : step.attr("end")]
     return [known(np.array([axis.size for axis in axes], object), _INT64)]
 
 
 @rule("Size")
-def size_of(step: Step) -> list[Tensor]:
+def size_of(step: NodeVisit) -> list[TensorFact]:
     return [known(np.array(volume(step.tensor(0).shape), object), _INT64)]
 
 
 @rule("ConstantOfShape")
-def constant_of_shape(step: Step) -> list[Tensor]:
+def constant_of_shape(step: NodeVisit) -> list[TensorFact]:
     value = step.attr("value")
     fill = known(0, np.dtype(np.float32)) if value is None else stored(value, step.goal)
     axes = filled(step.sizes(0))
@@ -85,14 +94,14 @@ def constant_of_shape(step: Step) -> list[Tensor]:
 
 
 @rule("Range")
-def range_of(step: Step) -> list[Tensor]:
+def range_of(step: NodeVisit) -> list[TensorFact]:
     (start,), (limit,), (delta,) = (step.sizes(index) for index in range(3))
     if varies(start) or varies(delta):
         raise Refusal(LEAK)
     if isinstance(start, int) and isinstance(limit, int) and isinstance(delta, int):
         steps = range(start, limit, delta)
         if len(steps) > MAX_VALUES:
-            return [Tensor(plain(len(steps)))]
+            return [TensorFact(plain(len(steps)))]
         return [step.peek(0).with_values(np.array(steps))]
     ramp = start == 0 and delta == 1 and is_natural(limit)
     exact = delta == 1 and isinstance(start, Size) and isinstance(limit, Size)
@@ -101,8 +110,8 @@ def range_of(step: Step) -> list[Tensor]:
         size = derived("range", start, limit, delta)
     below = size if ramp else None
     if not varies(size):
-        return [Tensor((Axis(size, ramp=ramp),), below=below)]
+        return [TensorFact((Axis(size, ramp=ramp),), below=below)]
     if size != step.goal.count:
         raise Refusal(LEAK)
     # Padding leaves positions as they were, but merging gives a row another index.
-    return [Tensor((Axis(size, inner=1, ramp=ramp),), leak=not step.goal.padding, below=below)]
+    return [TensorFact((Axis(size, inner=1, ramp=ramp),), leak=not step.goal.padding, below=below)]

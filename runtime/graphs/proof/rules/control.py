@@ -6,20 +6,20 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, Tensor, bare
+from opserve.runtime.graphs.proof.facts import ONE, UNBOUNDED, Axis, Refusal, Shape, TensorFact, bare
 from opserve.runtime.graphs.proof.sizes import Size, Trait, fresh, has
-from opserve.runtime.graphs.proof.step import Step, match, mix, position, rule
+from opserve.runtime.graphs.proof.step import NodeVisit, match, mix, position, rule
 
 _MAX_ROUNDS = 8
 
 
-def _require_shared(tensor: Tensor, what: str) -> None:
+def _require_shared(tensor: TensorFact, what: str) -> None:
     if not tensor.shared:
         source = "the batch size" if tensor.leak else "the rows' values"
         raise Refusal(f"takes {what} from {source}")
 
 
-def _either(left: Tensor, right: Tensor, loose: set[Size]) -> Tensor:
+def _either(left: TensorFact, right: TensorFact, loose: set[Size]) -> TensorFact:
     """What holds for a tensor that may be either of two. Sizes in `loose` already stand for any size."""
     if left is right:
         return left
@@ -29,7 +29,7 @@ def _either(left: Tensor, right: Tensor, loose: set[Size]) -> Tensor:
         raise Refusal("passes on values that depend on the batch size")
     if left.axes is None or right.axes is None or len(left.axes) != len(right.axes):
         if left.shared and right.shared:
-            return Tensor(None)
+            return TensorFact(None)
         raise Refusal("gives the rows a rank that depends on the path taken")
     axes = []
     for one, other in zip(left.axes, right.axes, strict=True):
@@ -39,11 +39,11 @@ def _either(left: Tensor, right: Tensor, loose: set[Size]) -> Tensor:
         mix(one, other, why="puts the batch axis in a place that depends on the path taken")
         axes.append(Axis(one.size if one.size in loose else fresh(one.size, other.size)))
         loose.add(axes[-1].size)
-    return Tensor(tuple(axes))
+    return TensorFact(tuple(axes))
 
 
 @rule("If")
-def branch(step: Step) -> list[Tensor]:
+def branch(step: NodeVisit) -> list[TensorFact]:
     condition = step.tensor(0)
     _require_shared(condition, "its condition")
     if condition.numbers is not None:
@@ -52,7 +52,9 @@ def branch(step: Step) -> list[Tensor]:
     return [_either(left, right, set()) for left, right in zip(*results, strict=True)]
 
 
-def _iterate(state: list[Tensor], body: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
+def _iterate(
+    state: list[TensorFact], body: Callable[[list[TensorFact]], list[TensorFact]]
+) -> list[TensorFact]:
     """Weaken the facts of a loop's state until a further round keeps them; then add the stacked outputs."""
     loose: set[Size] = set()
     for _ in range(_MAX_ROUNDS):
@@ -64,17 +66,17 @@ def _iterate(state: list[Tensor], body: Callable[[list[Tensor]], list[Tensor]]) 
     raise Refusal("has a state whose shape does not settle")
 
 
-def _same(old: Tensor, new: Tensor) -> bool:
+def _same(old: TensorFact, new: TensorFact) -> bool:
     facts = (old.values, old.level, old.below, old.flat)
     no_facts = all(fact is None for fact in facts) and not old.mask_total and not old.columns + old.items
-    return old is new or (no_facts and old.axes == new.axes)
+    return old is new or (no_facts and old.bounds is UNBOUNDED and old.axes == new.axes)
 
 
-def _outside(tensor: Tensor) -> Tensor:
+def _outside(tensor: TensorFact) -> TensorFact:
     """One round's output as seen after the loop, where the symbols of that round mean nothing."""
     if tensor.leak:
         raise Refusal("passes on values that depend on the batch size")
-    return Tensor(
+    return TensorFact(
         tuple(
             Axis(fresh(axis.size)) if axis.shared and has(axis.size, Trait.UNTRACED) else axis
             for axis in bare(tensor.shape)
@@ -82,20 +84,20 @@ def _outside(tensor: Tensor) -> Tensor:
     )
 
 
-def _stacked(tensor: Tensor, index: int, rounds: Size) -> Tensor:
+def _stacked(tensor: TensorFact, index: int, rounds: Size) -> TensorFact:
     index = position(index, len(tensor.shape) + 1)
-    return Tensor((*tensor.shape[:index], Axis(rounds), *tensor.shape[index:]))
+    return TensorFact((*tensor.shape[:index], Axis(rounds), *tensor.shape[index:]))
 
 
 @rule("Loop")
-def loop(step: Step) -> list[Tensor]:
+def loop(step: NodeVisit) -> list[TensorFact]:
     for index in (0, 1):
         if step.has(index):
             _require_shared(step.tensor(index), "its number of rounds")
     graph = step.attr("body")
 
-    def body(state: list[Tensor]) -> list[Tensor]:
-        counter, going = (Tensor(_counter_shape(value)) for value in graph.input[:2])
+    def body(state: list[TensorFact]) -> list[TensorFact]:
+        counter, going = (TensorFact(_counter_shape(value)) for value in graph.input[:2])
         condition, *results = step.run_graph(graph, [counter, going, *state])
         _require_shared(condition, "its number of rounds")
         return results
@@ -111,7 +113,7 @@ def _counter_shape(value: onnx.ValueInfoProto) -> Shape:
 
 
 @rule("Scan")
-def scan(step: Step) -> list[Tensor]:
+def scan(step: NodeVisit) -> list[TensorFact]:
     if step.opset < 9:
         raise Refusal("has the form of an old opset")
     carried = len(step.inputs) - step.attr("num_scan_inputs")
@@ -119,7 +121,7 @@ def scan(step: Step) -> list[Tensor]:
     for index, named in enumerate(step.attr("scan_input_axes") or [0] * step.attr("num_scan_inputs")):
         axes = list(step.axes(carried + index))
         times.append(axes.pop(position(named, len(axes))))
-        slices.append(Tensor(tuple(axes)))
+        slices.append(TensorFact(tuple(axes)))
     mix(*times, why="scans along the batch axis")
     state = [step.tensor(index) for index in range(carried)]
     results = _iterate(state, lambda state: step.run_graph(step.attr("body"), state + slices))

@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opserve.runtime.graphs.proof.facts import Axis, Edge, FlatIndex, Refusal, Shape, Tensor, bare, known
+from opserve.runtime.graphs.proof.facts import Axis, FlatIndex, Refusal, Shape, TensorFact, bare, known
 from opserve.runtime.graphs.proof.rules import arithmetic
 from opserve.runtime.graphs.proof.sizes import Product, Size, derived, is_natural
 from opserve.runtime.graphs.proof.step import (
     LEAK,
     MICROSOFT,
-    Step,
+    NodeVisit,
     broadcast,
     by_position,
     mix,
     mixed,
     rule,
-    widen,
 )
 
 # Types that hold any realistic size exactly.
@@ -32,7 +31,7 @@ _WIDE = {np.dtype(kind) for kind in (np.int32, np.int64, np.float32, np.float64)
 @rule("Pow PRelu Reciprocal RegexFullMatch Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign")
 @rule("StringConcat Sum Swish Tan Tanh ThresholdedRelu Xor Affine ScaledTanh ParametricSoftplus")
 @rule("Gelu FastGelu QuickGelu BiasGelu BiasAdd", MICROSOFT)
-def elementwise(step: Step) -> list[Tensor]:
+def elementwise(step: NodeVisit) -> list[TensorFact]:
     if step.opset < 7 and (step.attr("axis") is not None or step.op == "PRelu"):
         raise Refusal("uses the broadcasting of an old opset")
     operands = [step.tensor(index) for index in range(len(step.inputs)) if step.has(index)]
@@ -45,34 +44,17 @@ def elementwise(step: Step) -> list[Tensor]:
     if any(operand.leak for operand in operands):
         # Exporters combine index tensors only to read off their common shape.
         if op in ("Add", "Max") and all(o.shared or (o.leak and o.values is None) for o in operands):
-            return [Tensor(axes, leak=True)]
+            return [TensorFact(axes, leak=True)]
         raise Refusal(LEAK)
-    if step.goal.padding:
-        axes = tuple(_with_edge(op, operands, axes, index) for index in range(len(axes)))
     level = arithmetic.scalar(op, [operand.level for operand in operands])
-    return [Tensor(axes, dtype=arithmetic.result_type(op, operands), level=level)]
+    return [TensorFact(axes, dtype=arithmetic.result_type(op, operands), level=level)]
 
 
-def _with_edge(op: str, operands: Sequence[Tensor], axes: Shape, index: int) -> Axis:
-    if not axes[index].followed:
-        return axes[index]
-    if op in ("LessOrEqual", "GreaterOrEqual"):
-        keys, queries = operands if op == "LessOrEqual" else operands[::-1]
-        # A causal mask shows the first position to every other.
-        if widen(keys.shape, len(axes))[index].ramp and queries.below is not None:
-            return replace(axes[index], edge=Edge(1.0, None))
-    edges = [
-        widen(operand.shape, len(axes))[index].edge or Edge(operand.level, operand.level)
-        for operand in operands
-    ]
-    return replace(axes[index], edge=arithmetic.at_edge(op, edges))
-
-
-def _index_arithmetic(op: str, operands: Sequence[Tensor], axes: Shape) -> Tensor | None:
+def _index_arithmetic(op: str, operands: Sequence[TensorFact], axes: Shape) -> TensorFact | None:
     """Keep track of indices that are built from a Range, so that a lookup can see what they pick."""
     left, right = operands
     if op == "GreaterOrEqual" and left.below is not None and right.level == 0:
-        return Tensor(tuple(Axis(axis.size, uniform=True) for axis in axes), level=1.0)
+        return TensorFact(tuple(Axis(axis.size, uniform=True) for axis in axes), level=1.0)
     leak = left.leak or right.leak
     for index, other in ((left, right), (right, left)):
         is_ramp = any(axis.ramp for axis in index.shape)
@@ -81,30 +63,30 @@ def _index_arithmetic(op: str, operands: Sequence[Tensor], axes: Shape) -> Tenso
         if op == "Mul" and is_ramp and other.values is not None and other.values.size == 1:
             stride = other.values.ravel().tolist()[0]
             if isinstance(stride, Size):
-                return Tensor(axes, leak=leak, flat=FlatIndex(index, stride, None))
+                return TensorFact(axes, leak=leak, flat=FlatIndex(index, stride, None))
         if op == "Add" and index.flat and index.flat.minor is None and not other.leak:
-            return Tensor(axes, leak=leak, flat=index.flat._replace(minor=other))
+            return TensorFact(axes, leak=leak, flat=index.flat._replace(minor=other))
     return None
 
 
 @rule("Cast")
-def cast(step: Step) -> list[Tensor]:
+def cast(step: NodeVisit) -> list[TensorFact]:
     return [_cast(step.tensor(0), np.dtype(onnx.helper.tensor_dtype_to_np_dtype(step.attr("to"))))]
 
 
 @rule("CastLike")
-def cast_like(step: Step) -> list[Tensor]:
+def cast_like(step: NodeVisit) -> list[TensorFact]:
     dtype = step.tensor(1).dtype
     if dtype is not None:
         return [_cast(step.tensor(0), dtype)]
     return [_converted(step.data(0), lambda value: value if value in (0, 1) else None)]
 
 
-def _cast(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+def _cast(tensor: TensorFact, dtype: np.dtype[Any]) -> TensorFact:
     if dtype.kind not in "biuf" or (dtype.kind == "f" and dtype.itemsize < 2):
         if tensor.leak:
             raise Refusal(LEAK)
-        return Tensor(bare(tensor.shape))
+        return TensorFact(bare(tensor.shape))
 
     def convert(value: Any) -> Any:
         if not isinstance(value, Product):
@@ -125,30 +107,22 @@ def _cast(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
         return replace(_converted(tensor, lambda value: float(convert(value))), dtype=dtype)
 
 
-def _converted(tensor: Tensor, convert: Callable[[float], float | None]) -> Tensor:
-    def maybe(value: float | None) -> float | None:
-        return None if value is None else convert(value)
-
-    def converted(axis: Axis) -> Axis:
-        if axis.edge is None:
-            return axis.bare()
-        return replace(axis, edge=Edge(maybe(axis.edge.first), maybe(axis.edge.added), axis.edge.ordinary))
-
-    return Tensor(tuple(map(converted, tensor.shape)), level=maybe(tensor.level))
+def _converted(tensor: TensorFact, convert: Callable[[float], float | None]) -> TensorFact:
+    return TensorFact(bare(tensor.shape), level=None if tensor.level is None else convert(tensor.level))
 
 
 @rule("Identity")
-def identity(step: Step) -> list[Tensor]:
+def identity(step: NodeVisit) -> list[TensorFact]:
     return [step.tensor(0)]
 
 
 @rule("Clip")
-def clip(step: Step) -> list[Shape]:
+def clip(step: NodeVisit) -> list[Shape]:
     return [step.axes(0)]
 
 
 @rule("Dropout")
-def dropout(step: Step) -> list[Tensor | Shape]:
+def dropout(step: NodeVisit) -> list[TensorFact | Shape]:
     if (step.has(2) and step.sizes(2) != [0]) or (step.opset < 7 and not step.attr("is_test")):
         raise Refusal("drops values at random in training mode")
     return [step.data(0), step.axes(0)]
@@ -156,7 +130,7 @@ def dropout(step: Step) -> list[Tensor | Shape]:
 
 @rule("QuantizeLinear DequantizeLinear")
 @rule("QuantizeLinear DequantizeLinear", MICROSOFT)
-def quantize(step: Step) -> list[Shape]:
+def quantize(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     scale = step.peek(1).shape
     if step.attr("block_size"):
@@ -169,13 +143,13 @@ def quantize(step: Step) -> list[Shape]:
 
 
 @rule("QLinearSigmoid QLinearLeakyRelu QLinearAdd QLinearMul QLinearWhere", MICROSOFT)
-def quantized_elementwise(step: Step) -> list[Shape]:
+def quantized_elementwise(step: NodeVisit) -> list[Shape]:
     operands = {"QLinearAdd": (0, 3), "QLinearMul": (0, 3), "QLinearWhere": (0, 1, 4)}.get(step.op, (0,))
     return [broadcast(*map(step.axes, operands))]
 
 
 @rule("Trilu")
 @rule("Trilu", MICROSOFT)
-def triangle(step: Step) -> list[Shape]:
+def triangle(step: NodeVisit) -> list[Shape]:
     *outer, rows, columns = step.axes(0)
     return [(*outer, by_position(step, rows), by_position(step, columns))]

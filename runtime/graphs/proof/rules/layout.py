@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, Tensor, plain, volume
+from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, TensorFact, plain, volume
 from opserve.runtime.graphs.proof.rules.constants import as_size, filled, small
 from opserve.runtime.graphs.proof.sizes import Size, divide, quotient, varies
-from opserve.runtime.graphs.proof.step import Goal, Step, mix, position, rule, stretch, widen
+from opserve.runtime.graphs.proof.step import Goal, NodeVisit, mix, position, rule, stretch, widen
 
 _SCRAMBLED = "reshapes to sizes that do not keep each row whole, or hard-wires the batch size"
 
 
-def _relaid(tensor: Tensor, axes: Shape) -> Tensor:
+def _relaid(tensor: TensorFact, axes: Shape) -> TensorFact:
     """The same elements in the same order."""
     if tensor.values is not None and (sizes := small(axes)) is not None:
         return tensor.with_values(tensor.values.reshape(sizes))
     return tensor.moved(axes)
 
 
-def reshaped(tensor: Tensor, sizes: list[Size], goal: Goal) -> Tensor:
+def reshaped(tensor: TensorFact, sizes: list[Size], goal: Goal) -> TensorFact:
     source = tensor.shape
     if all(axis.alike for axis in source) and not any(varies(axis.size) for axis in source):
         mix(*plain(*sizes), why=_SCRAMBLED)
@@ -67,7 +67,7 @@ def _refolded(
 
 
 @rule("Reshape")
-def reshape(step: Step) -> list[Tensor]:
+def reshape(step: NodeVisit) -> list[TensorFact]:
     tensor = step.tensor(0)
     wanted = step.listed("shape", 1) or []
     if not step.attr("allowzero"):
@@ -79,13 +79,13 @@ def reshape(step: Step) -> list[Tensor]:
 
 
 @rule("Flatten")
-def flatten(step: Step) -> list[Tensor]:
+def flatten(step: NodeVisit) -> list[TensorFact]:
     tensor, cut = step.tensor(0), step.attr("axis", 1)
     return [reshaped(tensor, [volume(tensor.shape[:cut]), volume(tensor.shape[cut:])], step.goal)]
 
 
 @rule("Unsqueeze")
-def unsqueeze(step: Step) -> list[Tensor]:
+def unsqueeze(step: NodeVisit) -> list[TensorFact]:
     tensor, added = step.tensor(0), step.constants("axes", 1) or []
     axes = list(tensor.shape)
     for index in sorted(position(axis, len(tensor.shape) + len(added)) for axis in added):
@@ -94,7 +94,7 @@ def unsqueeze(step: Step) -> list[Tensor]:
 
 
 @rule("Squeeze")
-def squeeze(step: Step) -> list[Tensor]:
+def squeeze(step: NodeVisit) -> list[TensorFact]:
     tensor = step.tensor(0)
     shape = tensor.shape
     if named := step.constants("axes", 1):
@@ -108,7 +108,7 @@ def squeeze(step: Step) -> list[Tensor]:
 
 
 @rule("Transpose")
-def transpose(step: Step) -> list[Tensor]:
+def transpose(step: NodeVisit) -> list[TensorFact]:
     tensor = step.tensor(0)
     order = step.attr("perm") or range(len(tensor.shape))[::-1]
     assert sorted(order) == list(range(len(tensor.shape)))
@@ -118,7 +118,7 @@ def transpose(step: Step) -> list[Tensor]:
 
 
 @rule("Expand")
-def expand(step: Step) -> list[Tensor]:
+def expand(step: NodeVisit) -> list[TensorFact]:
     tensor, wanted = step.tensor(0), filled(step.sizes(1))
     rank = max(len(tensor.shape), len(wanted))
     axes = []
@@ -131,7 +131,7 @@ def expand(step: Step) -> list[Tensor]:
 
 
 @rule("Tile")
-def tile(step: Step) -> list[Tensor]:
+def tile(step: NodeVisit) -> list[TensorFact]:
     tensor, repeats = step.tensor(0), [as_size(count) for count in step.sizes(1)]
     axes = tuple(_repeated(*pair, step.goal) for pair in zip(tensor.shape, repeats, strict=True))
     if tensor.values is not None and (sizes := small(axes)) is not None and tensor.values.size:

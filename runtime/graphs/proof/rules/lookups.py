@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import Axis, FlatIndex, Refusal, Shape, Tensor, bare, plain
+from opserve.runtime.graphs.proof.facts import Axis, FlatIndex, Refusal, Shape, TensorFact, bare, plain
 from opserve.runtime.graphs.proof.rules.constants import as_size
 from opserve.runtime.graphs.proof.rules.layout import reshaped
 from opserve.runtime.graphs.proof.sizes import divide, fresh, varies
@@ -14,7 +14,7 @@ from opserve.runtime.graphs.proof.step import (
     MAX_RANK,
     MICROSOFT,
     Goal,
-    Step,
+    NodeVisit,
     broadcast,
     match,
     mix,
@@ -27,7 +27,7 @@ _PICKS_ROWS = "picks rows by their position in the batch"
 
 
 @rule("Gather")
-def gather(step: Step) -> list[Tensor]:
+def gather(step: NodeVisit) -> list[TensorFact]:
     table, indices = step.tensor(0), step.tensor(1)
     index = step.axis(len(table.shape), 0)
     axis = table.shape[index]
@@ -40,7 +40,7 @@ def gather(step: Step) -> list[Tensor]:
     return [table.with_axis(index, *_lookup([axis], [indices]))]
 
 
-def _unflattened(indices: Tensor, axis: Axis) -> FlatIndex | None:
+def _unflattened(indices: TensorFact, axis: Axis) -> FlatIndex | None:
     """Constant indices into an axis that holds several entries for each row, as row and entry."""
     if indices.numbers is None or not isinstance(axis.inner, int) or axis.inner < 2:
         return None
@@ -48,7 +48,7 @@ def _unflattened(indices: Tensor, axis: Axis) -> FlatIndex | None:
     return FlatIndex(major, axis.inner, replace(minor, below=axis.inner))
 
 
-def _columns(indices: Tensor) -> list[Tensor]:
+def _columns(indices: TensorFact) -> list[TensorFact]:
     """The indices for each axis that a GatherND or ScatterND searches."""
     *picks, depth = indices.shape
     if not isinstance(depth.size, int) or depth.followed or depth.size > MAX_RANK:
@@ -60,7 +60,7 @@ def _columns(indices: Tensor) -> list[Tensor]:
     return [indices.moved(tuple(picks))] * depth.size
 
 
-def _with_ramp(index: Tensor, axis: Axis) -> Tensor:
+def _with_ramp(index: TensorFact, axis: Axis) -> TensorFact:
     """Recognise the constant 0, 1, ..., B - 1 that an export with a fixed batch has for a Range."""
     if index.numbers is None or not axis.followed:
         return index
@@ -78,10 +78,10 @@ def _flat_lookup(axis: Axis, index: FlatIndex, goal: Goal) -> Shape:
     # A Range that overran its row would overrun the last row too, which fails the run.
     if minor.below != stride and not (minor.shared and any(part.ramp for part in minor.shape)):
         raise Refusal(_PICKS_ROWS)
-    return _lookup(reshaped(Tensor((axis,)), [outer, stride], goal).shape, [major, minor])
+    return _lookup(reshaped(TensorFact((axis,)), [outer, stride], goal).shape, [major, minor])
 
 
-def _lookup(axes: Sequence[Axis], indices: Sequence[Tensor]) -> Shape:
+def _lookup(axes: Sequence[Axis], indices: Sequence[TensorFact]) -> Shape:
     """The shape of `table[i, j, ...]`. A followed axis survives only a lookup of each index in order."""
     indices = [_with_ramp(index, axis) for index, axis in zip(indices, axes, strict=True)]
     result = list(broadcast(*(index.shape for index in indices)))
@@ -99,7 +99,7 @@ def _lookup(axes: Sequence[Axis], indices: Sequence[Tensor]) -> Shape:
 
 
 @rule("GatherND")
-def gather_nd(step: Step) -> list[Tensor]:
+def gather_nd(step: NodeVisit) -> list[TensorFact]:
     table, columns, kept = step.data(0), _columns(step.tensor(1)), step.attr("batch_dims", 0)
     searched, rest = table.shape[kept : kept + len(columns)], table.shape[kept + len(columns) :]
     if not kept:
@@ -123,13 +123,13 @@ def _paired(table: Shape, indices: Shape, index: int) -> list[Axis]:
 
 
 @rule("GatherElements")
-def gather_elements(step: Step) -> list[Shape]:
+def gather_elements(step: NodeVisit) -> list[Shape]:
     table = step.axes(0)
     return [tuple(_paired(table, step.axes(1), step.axis(len(table), 0)))]
 
 
 @rule("ScatterElements Scatter")
-def scatter_elements(step: Step) -> list[Shape]:
+def scatter_elements(step: NodeVisit) -> list[Shape]:
     target, writes = step.axes(0), tuple(map(match, step.axes(1), step.axes(2)))
     index = step.axis(len(target), 0)
     mix(writes[index], why="writes the values of several rows to one place")
@@ -138,7 +138,7 @@ def scatter_elements(step: Step) -> list[Shape]:
 
 
 @rule("ScatterND")
-def scatter_nd(step: Step) -> list[Shape]:
+def scatter_nd(step: NodeVisit) -> list[Shape]:
     target, columns, updates = step.axes(0), _columns(step.tensor(1)), step.axes(2)
     searched, rest = target[: len(columns)], target[len(columns) :]
     written = list(map(match, _lookup(searched, columns), updates))
@@ -153,7 +153,7 @@ def scatter_nd(step: Step) -> list[Shape]:
 
 
 @rule("OneHot")
-def one_hot(step: Step) -> list[Shape]:
+def one_hot(step: NodeVisit) -> list[Shape]:
     axes, (depth,) = step.axes(0), step.sizes(1)
     if varies(depth):
         raise Refusal(LEAK)
@@ -163,7 +163,7 @@ def one_hot(step: Step) -> list[Shape]:
 
 
 @rule("GatherBlockQuantized", MICROSOFT)
-def gather_quantized(step: Step) -> list[Shape]:
+def gather_quantized(step: NodeVisit) -> list[Shape]:
     table = mixed(*step.axes(0))
     if step.attr("gather_axis", 0) != 0:
         raise Refusal("gathers along a later axis")

@@ -1,21 +1,35 @@
 """Matrix products and their fused and quantized forms."""
 
+from collections.abc import Sequence
 from functools import reduce
 
-from opserve.runtime.graphs.proof.facts import Axis, Refusal, Shape, bare
-from opserve.runtime.graphs.proof.step import MICROSOFT, Step, broadcast, match, mix, mixed, rule, stretch
+from opserve.runtime.graphs.proof.facts import Axis, Refusal, Shape, TensorFact, bare
+from opserve.runtime.graphs.proof.masks import require_finite
+from opserve.runtime.graphs.proof.spans import ZERO
+from opserve.runtime.graphs.proof.step import (
+    MICROSOFT,
+    NodeVisit,
+    broadcast,
+    match,
+    mix,
+    mixed,
+    rule,
+    stretch,
+)
 
 
-def _contract(*axes: Axis) -> None:
-    """Sum over paired axes. Added positions do no harm where one factor is zero at all of them."""
-    if any(axis.edge is not None and axis.edge.added == 0 for axis in axes):
+def _contract(*axes: Axis, factors: Sequence[TensorFact] = ()) -> None:
+    """Sum over paired axes. Masked positions add nothing where one factor is zero and the other finite."""
+    if 0 < len(factors) == len(axes) <= 2 and any(axis.edge and axis.edge.added == ZERO for axis in axes):
         reduce(match, axes)
+        for factor, axis in zip(factors, axes, strict=True):
+            require_finite(factor.edge(axis).added)
     else:
         mix(*axes, why="sums over the batch axis")
 
 
-def _product(left: Shape, right: Shape) -> Shape:
-    _contract(left[-1], right[-2] if len(right) > 1 else right[0])
+def _product(left: Shape, right: Shape, factors: Sequence[TensorFact] = ()) -> Shape:
+    _contract(left[-1], right[-2] if len(right) > 1 else right[0], factors=factors)
     columns = right[-1:] if len(right) > 1 else ()
     return bare((*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns))
 
@@ -26,19 +40,19 @@ def _swapped(shape: Shape, swap: int) -> Shape:
 
 @rule("MatMul")
 @rule("FusedMatMul TransposeMatMul", MICROSOFT)
-def matmul(step: Step) -> list[Shape]:
+def matmul(step: NodeVisit) -> list[Shape]:
     operands = []
     for index, side in enumerate("AB"):
         shape = step.data(index).shape
         if step.attr(f"transBatch{side}"):
             shape = (*shape[1:-1], shape[0], shape[-1])
         operands.append(_swapped(shape, step.attr(f"trans{side}", 0)))
-    return [_product(*operands)]
+    return [_product(operands[0], operands[1], [step.peek(0), step.peek(1)])]
 
 
 @rule("MatMulInteger QLinearMatMul")
 @rule("MatMulIntegerToFloat MatMulInteger16", MICROSOFT)
-def quantized_matmul(step: Step) -> list[Shape]:
+def quantized_matmul(step: NodeVisit) -> list[Shape]:
     right = 3 if step.op == "QLinearMatMul" else 1
     result = _product(step.axes(0), step.axes(right))
     # Scales, zero points and the bias may hold a value for each row or column of the matrices.
@@ -51,7 +65,7 @@ def quantized_matmul(step: Step) -> list[Shape]:
 
 @rule("Gemm")
 @rule("FusedGemm QGemm", MICROSOFT)
-def gemm(step: Step) -> list[Shape]:
+def gemm(step: NodeVisit) -> list[Shape]:
     right, bias = (3, 6) if step.op == "QGemm" else (1, 2)
     result = _product(
         _swapped(step.axes(0), step.attr("transA", 0)), _swapped(step.axes(right), step.attr("transB", 0))
@@ -62,7 +76,7 @@ def gemm(step: Step) -> list[Shape]:
 
 
 @rule("MatMulNBits MatMulBnb4", MICROSOFT)
-def packed_matmul(step: Step) -> list[Shape]:
+def packed_matmul(step: NodeVisit) -> list[Shape]:
     *outer, depth = step.axes(0)
     mix(depth, why="sums over the batch axis")
     if not step.attr("transB", 1):
@@ -71,12 +85,12 @@ def packed_matmul(step: Step) -> list[Shape]:
 
 
 @rule("CDist", MICROSOFT)
-def distances(step: Step) -> list[Shape]:
+def distances(step: NodeVisit) -> list[Shape]:
     return [_product(step.axes(0), _swapped(step.axes(1), 1))]
 
 
 @rule("Einsum")
-def einsum(step: Step) -> list[Shape]:
+def einsum(step: NodeVisit) -> list[Shape]:
     terms, arrow, result = step.attr("equation").replace(" ", "").replace("...", ".").partition("->")
     by_letter: dict[str, list[Axis]] = {}
     ellipses: list[Shape] = [()]
@@ -97,6 +111,6 @@ def einsum(step: Step) -> list[Shape]:
     if "." not in result:
         mix(*rest, why="sums over the batch axis")
     for letter in by_letter.keys() - set(result):
-        _contract(*by_letter[letter])
+        _contract(*by_letter[letter], factors=[step.peek(index) for index in range(len(step.inputs))])
     groups = (rest if letter == "." else (reduce(stretch, by_letter[letter]),) for letter in result)
     return [tuple(axis.bare() for group in groups for axis in group)]

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import ONE, Axis, Edge, Refusal, Shape, Tensor, bare
-from opserve.runtime.graphs.proof.rules.arithmetic import suppresses
+from opserve.runtime.graphs.proof.facts import ONE, Axis, Edge, Refusal, Shape, TensorFact, bare
+from opserve.runtime.graphs.proof.masks import is_mask, require_outweighed
 from opserve.runtime.graphs.proof.rules.constants import as_size
 from opserve.runtime.graphs.proof.sizes import varies
+from opserve.runtime.graphs.proof.spans import FRACTION, ZERO
 from opserve.runtime.graphs.proof.step import (
     LEAK,
     MICROSOFT,
-    Step,
+    NodeVisit,
     broadcast,
     by_position,
     mix,
@@ -27,25 +28,28 @@ def _along(axes: Shape, start: int, stop: int | None = None) -> Shape:
     return (*axes[:start], *mixed(*axes[start:stop]), *axes[stop:])
 
 
-def _reduced(step: Step, axes: Shape, indices: set[int]) -> Shape:
+def _reduced(step: NodeVisit, axes: Shape, indices: set[int]) -> Shape:
     if step.attr("keepdims", 1):
         return tuple(ONE if at in indices else axis for at, axis in enumerate(axes))
     return tuple(axis for at, axis in enumerate(axes) if at not in indices)
 
 
-def _ignores_padding(op: str, edge: Edge | None) -> bool:
+def _ignores_padding(op: str, tensor: TensorFact, axis: Axis) -> bool:
+    if axis.edge is None:
+        return False
     if op in ("ReduceMax", "ReduceLogSumExp"):
-        return suppresses(edge)
-    return (
-        op in ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
-        and edge is not None
-        and edge.added == 0
-    )
+        require_outweighed(axis.edge, tensor.bounds.span, tensor.bounds.dtype, by_softmax=op != "ReduceMax")
+        return True
+    if op not in ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"):
+        return False
+    if axis.edge.added.nan:
+        raise Refusal("sums masked values that may be NaN, as zero times infinity is")
+    return axis.edge.added == ZERO
 
 
 @rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare")
 @rule("ReduceLogSum ReduceLogSumExp")
-def reduce_axes(step: Step) -> list[Tensor]:
+def reduce_axes(step: NodeVisit) -> list[TensorFact]:
     tensor, named = step.tensor(0), step.constants("axes", 1)
     shape = tensor.shape
     if not named and not step.attr("noop_with_empty_axes"):
@@ -56,37 +60,38 @@ def reduce_axes(step: Step) -> list[Tensor]:
         return [tensor.with_values(np.prod(tensor.values, tuple(indices), keepdims=keep))]
     worked = [shape[index] for index in indices]
     mix(
-        *(axis for axis in worked if not _ignores_padding(step.op, axis.edge)),
+        *(axis for axis in worked if not _ignores_padding(step.op, tensor, axis)),
         why="reduces over the batch axis",
     )
-    counts = step.op == "ReduceSum" and len(worked) == 1 and worked[0].edge == Edge(1, 0)
-    return [Tensor(_reduced(step, step.axes(0), indices), mask_total=counts)]
+    counts = step.op == "ReduceSum" and len(worked) == 1 and is_mask(tensor, worked[0])
+    return [TensorFact(_reduced(step, step.axes(0), indices), mask_total=counts)]
 
 
 @rule("ArgMax ArgMin")
-def arg_extreme(step: Step) -> list[Tensor]:
+def arg_extreme(step: NodeVisit) -> list[TensorFact]:
     axes = step.axes(0)
     index = step.axis(len(axes), 0)
     mix(axes[index], why="reduces over the batch axis")
-    return [Tensor(_reduced(step, axes, {index}), below=axes[index].size)]
+    return [TensorFact(_reduced(step, axes, {index}), below=axes[index].size)]
 
 
 @rule("Softmax LogSoftmax Hardmax")
 @rule("QLinearSoftmax", MICROSOFT)
-def softmax(step: Step) -> list[Shape]:
-    shape = step.data(0).shape
+def softmax(step: NodeVisit) -> list[Shape]:
+    shape, bounds = step.data(0).shape, step.peek(0).bounds
     # Before opset 13 these ops flatten everything from `axis` on.
     flattens = step.attr("opset", step.opset) < 13
     index = step.axis(len(shape), 1 if flattens and step.op != "QLinearSoftmax" else -1)
     stop = len(shape) if flattens else index + 1
     axes = bare(shape)
-    if step.op == "Softmax" and stop == index + 1 and suppresses(shape[index].edge):
-        return [(*axes[:index], replace(axes[index], edge=Edge(None, 0.0)), *axes[stop:])]
+    if step.op == "Softmax" and stop == index + 1 and (edge := shape[index].edge):
+        require_outweighed(edge, bounds.span, bounds.dtype)
+        return [(*axes[:index], replace(axes[index], edge=Edge(FRACTION, ZERO)), *axes[stop:])]
     return [_along(axes, index, stop)]
 
 
 @rule("CumSum CumProd")
-def cumulative(step: Step) -> list[Shape]:
+def cumulative(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     (named,) = step.constants("axis", 1) or []
     index = position(named, len(axes))
@@ -95,7 +100,7 @@ def cumulative(step: Step) -> list[Shape]:
 
 
 @rule("TopK")
-def top_k(step: Step) -> list[Shape]:
+def top_k(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     index = step.axis(len(axes), -1)
     mix(axes[index], why="ranks rows against each other")
@@ -107,14 +112,14 @@ def top_k(step: Step) -> list[Shape]:
 
 
 @rule("LpNormalization")
-def lp_normalization(step: Step) -> list[Shape]:
+def lp_normalization(step: NodeVisit) -> list[Shape]:
     axes = step.axes(0)
     index = step.axis(len(axes), -1)
     return [_along(axes, index, index + 1)]
 
 
 @rule("MeanVarianceNormalization")
-def mean_variance_normalization(step: Step) -> list[Shape]:
+def mean_variance_normalization(step: NodeVisit) -> list[Shape]:
     axes = step.axes(0)
     indices = {position(axis, len(axes)) for axis in step.attr("axes") or (0, 2, 3)}
     if step.opset < 9:
@@ -123,7 +128,7 @@ def mean_variance_normalization(step: Step) -> list[Shape]:
 
 
 @rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
-def layer_normalization(step: Step) -> list[Shape]:
+def layer_normalization(step: NodeVisit) -> list[Shape]:
     axes = step.axes(0)
     index = step.axis(len(axes), -1)
     affine = [step.axes(at) for at in (1, 2) if step.has(at)]
@@ -132,14 +137,14 @@ def layer_normalization(step: Step) -> list[Shape]:
 
 
 @rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", MICROSOFT)
-def skip_layer_normalization(step: Step) -> list[Shape]:
+def skip_layer_normalization(step: NodeVisit) -> list[Shape]:
     axes = broadcast(step.axes(0), step.axes(1))
     result, statistics = _along(axes, len(axes) - 1), (*axes[:-1], ONE)
     return [result, statistics, statistics, result]
 
 
 @rule("BatchNormalization")
-def batch_normalization(step: Step) -> list[Shape]:
+def batch_normalization(step: NodeVisit) -> list[Shape]:
     if step.attr("training_mode") or len(step.node.output) > 1:
         raise Refusal("normalizes by the statistics of the batch, in training mode")
     axes = step.axes(0)
@@ -148,12 +153,12 @@ def batch_normalization(step: Step) -> list[Shape]:
 
 @rule("InstanceNormalization GroupNormalization LRN ImageScaler")
 @rule("GroupNorm", MICROSOFT)
-def per_item_normalization(step: Step) -> list[Shape]:
+def per_item_normalization(step: NodeVisit) -> list[Shape]:
     return [_along(step.axes(0), 1)]
 
 
 @rule("Det")
-def determinant(step: Step) -> list[Shape]:
+def determinant(step: NodeVisit) -> list[Shape]:
     axes = step.axes(0)
     mix(*axes[-2:])
     return [axes[:-2]]

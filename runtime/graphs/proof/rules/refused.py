@@ -2,26 +2,26 @@
 
 from opserve.runtime.graphs.proof.facts import Axis, Refusal, Shape, plain, volume
 from opserve.runtime.graphs.proof.sizes import Trait, fresh
-from opserve.runtime.graphs.proof.step import MICROSOFT, Step, mixed, position, rule
+from opserve.runtime.graphs.proof.step import MICROSOFT, NodeVisit, mixed, position, rule
 
 _RANDOM = "RandomNormal RandomUniform RandomNormalLike RandomUniformLike Bernoulli Multinomial"
 # Ops that may answer equal inputs differently.
 IMPURE = frozenset([*_RANDOM.split(), "Dropout"])
 
 
-def _require_shared(step: Step, why: str) -> None:
+def _require_shared(step: NodeVisit, why: str) -> None:
     if not all(tensor is None or tensor.shared for tensor in step.inputs):
         raise Refusal(why)
 
 
 @rule(_RANDOM)
-def random(step: Step) -> list[Shape]:
+def random(step: NodeVisit) -> list[Shape]:
     raise Refusal("draws random numbers")
 
 
 @rule("DynamicQuantizeLinear")
 @rule("DynamicQuantizeMatMul DynamicQuantizeLSTM", MICROSOFT)
-def dynamic_quantization(step: Step) -> list[Shape]:
+def dynamic_quantization(step: NodeVisit) -> list[Shape]:
     _require_shared(step, "takes its scale from the values of all rows")
     if step.op != "DynamicQuantizeLinear":
         raise Refusal("has shapes that are not followed")
@@ -29,7 +29,7 @@ def dynamic_quantization(step: Step) -> list[Shape]:
 
 
 @rule("NonZero NonMaxSuppression Compress Unique")
-def select_by_value(step: Step) -> list[Shape]:
+def select_by_value(step: NodeVisit) -> list[Shape]:
     _require_shared(step, "has an output size that depends on the data")
     found = Axis(fresh(traits=Trait.BY_DATA))
     if step.op == "NonMaxSuppression":

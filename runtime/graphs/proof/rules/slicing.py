@@ -4,18 +4,18 @@ from functools import reduce
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import MAX_VALUES, ONE, Axis, Refusal, Shape, Tensor, known
+from opserve.runtime.graphs.proof.facts import MAX_VALUES, ONE, Axis, Refusal, Shape, TensorFact, known
 from opserve.runtime.graphs.proof.rules.arithmetic import with_symbols
 from opserve.runtime.graphs.proof.rules.constants import as_size
 from opserve.runtime.graphs.proof.sizes import Size, add, clamped, derived, is_natural, varies
-from opserve.runtime.graphs.proof.step import LEAK, MICROSOFT, Goal, Step, match, mix, position, rule
+from opserve.runtime.graphs.proof.step import LEAK, MICROSOFT, Goal, NodeVisit, match, mix, position, rule
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or as a round number near it.
 _END = 10**9
 
 
 @rule("Slice")
-def slice_of(step: Step) -> list[Tensor]:
+def slice_of(step: NodeVisit) -> list[TensorFact]:
     tensor = step.tensor(0)
     starts, ends = step.listed("starts", 1) or [], step.listed("ends", 2) or []
     named = step.constants("axes", 3) or range(len(starts))
@@ -61,12 +61,12 @@ def _cut(axis: Axis, start: Size, end: Size, stride: Size, goal: Goal) -> Axis:
 
 
 @rule("Split")
-def split(step: Step) -> list[Tensor]:
+def split(step: NodeVisit) -> list[TensorFact]:
     return _split(step, len(step.node.output), step.listed("split", 1))
 
 
 @rule("SplitToSequence")
-def split_to_sequence(step: Step) -> list[Tensor]:
+def split_to_sequence(step: NodeVisit) -> list[TensorFact]:
     shape = step.tensor(0).shape
     index = step.axis(len(shape), 0)
     size = shape[index].size
@@ -79,22 +79,22 @@ def split_to_sequence(step: Step) -> list[Tensor]:
     parts = _split(step, len(sizes), sizes)
     if not step.has(1) and not step.attr("keepdims", 1):
         parts = [part.with_axis(index) for part in parts]
-    return [Tensor(None, items=tuple(parts))]
+    return [TensorFact(None, items=tuple(parts))]
 
 
 @rule("SequenceConstruct")
-def sequence_construct(step: Step) -> list[Tensor]:
-    return [Tensor(None, items=tuple(map(step.tensor, range(len(step.inputs)))))]
+def sequence_construct(step: NodeVisit) -> list[TensorFact]:
+    return [TensorFact(None, items=tuple(map(step.tensor, range(len(step.inputs)))))]
 
 
 @rule("SequenceAt")
-def sequence_at(step: Step) -> list[Tensor]:
+def sequence_at(step: NodeVisit) -> list[TensorFact]:
     (index,) = step.constants("position", 1) or []
     return [step.tensor(0).items[index]]
 
 
 @rule("ConcatFromSequence")
-def concat_from_sequence(step: Step) -> list[Shape]:
+def concat_from_sequence(step: NodeVisit) -> list[Shape]:
     items, stacks = step.tensor(0).items, step.attr("new_axis", 0)
     if any(item.leak for item in items):
         raise Refusal(LEAK)
@@ -102,7 +102,7 @@ def concat_from_sequence(step: Step) -> list[Shape]:
     return [_joined([(*i.shape[:index], *(ONE,) * stacks, *i.shape[index:]) for i in items], index)]
 
 
-def _split(step: Step, parts: int, sizes: list[Size] | None) -> list[Tensor]:
+def _split(step: NodeVisit, parts: int, sizes: list[Size] | None) -> list[TensorFact]:
     tensor = step.tensor(0)
     index = step.axis(len(tensor.shape), 0)
     whole = tensor.shape[index]
@@ -118,7 +118,7 @@ def _split(step: Step, parts: int, sizes: list[Size] | None) -> list[Tensor]:
 
 
 @rule("Concat")
-def concat(step: Step) -> list[Tensor]:
+def concat(step: NodeVisit) -> list[TensorFact]:
     parts = [step.tensor(index) for index in range(len(step.inputs))]
     rank = len(parts[0].shape)
     index = step.axis(rank, 1)
@@ -131,11 +131,11 @@ def concat(step: Step) -> list[Tensor]:
     leak = any(part.leak for part in parts)
     if leak and not is_index:
         raise Refusal(LEAK)
-    return [Tensor(axes, leak=leak, columns=tuple(parts) if is_index else ())]
+    return [TensorFact(axes, leak=leak, columns=tuple(parts) if is_index else ())]
 
 
 @rule("QLinearConcat", MICROSOFT)
-def quantized_concat(step: Step) -> list[Shape]:
+def quantized_concat(step: NodeVisit) -> list[Shape]:
     shapes = [step.axes(index) for index in range(2, len(step.inputs), 3)]
     return [_joined(shapes, step.axis(len(shapes[0]), 1))]
 
@@ -152,7 +152,7 @@ def _joined(shapes: list[Shape], index: int) -> Shape:
 
 
 @rule("Pad")
-def pad(step: Step) -> list[Shape]:
+def pad(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     pads = step.listed("pads", 1) or []
     named = step.constants("axes", 3) or range(len(axes))

@@ -7,10 +7,10 @@ import numpy as np
 from opserve.runtime.graphs.proof.facts import ONE, Axis, Refusal, Shape, plain
 from opserve.runtime.graphs.proof.rules.constants import as_size
 from opserve.runtime.graphs.proof.sizes import Size, add, derived, fresh, quotient, varies
-from opserve.runtime.graphs.proof.step import LEAK, MICROSOFT, Step, match, mix, mixed, position, rule
+from opserve.runtime.graphs.proof.step import LEAK, MICROSOFT, NodeVisit, match, mix, mixed, position, rule
 
 
-def _image(step: Step) -> tuple[Axis, Size, list[Size]]:
+def _image(step: NodeVisit) -> tuple[Axis, Size, list[Size]]:
     """The first input's batch axis, channel count and spatial sizes."""
     batch, *rest = step.axes(0)
     mix(*rest, why="slides a window along the batch axis")
@@ -18,11 +18,11 @@ def _image(step: Step) -> tuple[Axis, Size, list[Size]]:
     return batch, sizes.pop(-1 if step.attr("channels_last") else 0), sizes
 
 
-def _result(step: Step, batch: Axis, channels: Size, sizes: list[Size]) -> Shape:
+def _result(step: NodeVisit, batch: Axis, channels: Size, sizes: list[Size]) -> Shape:
     return (batch, *(plain(*sizes, channels) if step.attr("channels_last") else plain(channels, *sizes)))
 
 
-def _slid(step: Step, sizes: list[Size], kernel: list[Size]) -> list[Size]:
+def _slid(step: NodeVisit, sizes: list[Size], kernel: list[Size]) -> list[Size]:
     rank = len(sizes)
     strides, dilations = step.attr("strides") or [1] * rank, step.attr("dilations") or [1] * rank
     pads, mode = step.attr("pads") or [0] * 2 * rank, step.attr("auto_pad") or "NOTSET"
@@ -50,7 +50,7 @@ def _slid(step: Step, sizes: list[Size], kernel: list[Size]) -> list[Size]:
 
 @rule("Conv ConvInteger QLinearConv")
 @rule("FusedConv QLinearConv", MICROSOFT)
-def convolution(step: Step) -> list[Shape]:
+def convolution(step: NodeVisit) -> list[Shape]:
     batch, _, sizes = _image(step)
     filters, _, *kernel = (axis.size for axis in step.peek(3 if step.op == "QLinearConv" else 1).shape)
     result = _result(step, batch, filters, _slid(step, sizes, kernel))
@@ -60,7 +60,7 @@ def convolution(step: Step) -> list[Shape]:
 
 
 @rule("ConvTranspose")
-def transposed_convolution(step: Step) -> list[Shape]:
+def transposed_convolution(step: NodeVisit) -> list[Shape]:
     batch, _, sizes = _image(step)
     _, filters, *kernel = (axis.size for axis in step.peek(1).shape)
     rank = len(sizes)
@@ -79,7 +79,7 @@ def transposed_convolution(step: Step) -> list[Shape]:
 
 @rule("MaxPool AveragePool LpPool")
 @rule("QLinearAveragePool", MICROSOFT)
-def pool(step: Step) -> list[Shape]:
+def pool(step: NodeVisit) -> list[Shape]:
     if step.wants(1):
         raise Refusal("returns indices that count from the start of the batch")
     batch, channels, sizes = _image(step)
@@ -88,13 +88,13 @@ def pool(step: Step) -> list[Shape]:
 
 @rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
 @rule("QLinearGlobalAveragePool", MICROSOFT)
-def global_pool(step: Step) -> list[Shape]:
+def global_pool(step: NodeVisit) -> list[Shape]:
     batch, channels, sizes = _image(step)
     return [_result(step, batch, channels, [1] * len(sizes))]
 
 
 @rule("DepthToSpace SpaceToDepth")
-def regroup_pixels(step: Step) -> list[Shape]:
+def regroup_pixels(step: NodeVisit) -> list[Shape]:
     batch, channels, sizes = _image(step)
     block = step.attr("blocksize")
     if step.op == "DepthToSpace":
@@ -104,7 +104,7 @@ def regroup_pixels(step: Step) -> list[Shape]:
 
 @rule("GridSample")
 @rule("GridSample", MICROSOFT)
-def grid_sample(step: Step) -> list[Shape]:
+def grid_sample(step: NodeVisit) -> list[Shape]:
     batch, channels, _ = _image(step)
     grid = step.axes(1)
     mix(grid[-1])
@@ -112,7 +112,7 @@ def grid_sample(step: Step) -> list[Shape]:
 
 
 @rule("Resize Upsample")
-def resize(step: Step) -> list[Shape]:
+def resize(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     named = [position(axis, len(axes)) for axis in step.attr("axes") or range(len(axes))]
     # These modes shift or crop even an axis that keeps its size.
@@ -121,6 +121,10 @@ def resize(step: Step) -> list[Shape]:
     by_size = step.has(3) and step.peek(3).shape[0].size != 0
     wanted = step.sizes(3) if by_size else step.listed("scales", 1 if step.opset < 11 else 2) or []
     exact = step.attr("keep_aspect_ratio_policy", "stretch") == "stretch" or not by_size
+    if step.attr("mode", "nearest") != "nearest":
+        # Kernels also interpolate along an axis that keeps its size. The neighbour's weight is zero, but
+        # zero times NaN is NaN. Only the first axis of a batch of images is looped over on every device.
+        mix(*axes[1 if len(axes) >= 4 else 0 :], why="interpolates along the batch axis, which spreads NaN")
     for index, value in zip(named, wanted, strict=True):
         size = axes[index].size
         if exact and value == (size if by_size else 1):
@@ -132,7 +136,7 @@ def resize(step: Step) -> list[Shape]:
     return [tuple(axes)]
 
 
-def _unshifted(step: Step, axes: list[Axis], named: list[int]) -> Shape:
+def _unshifted(step: NodeVisit, axes: list[Axis], named: list[int]) -> Shape:
     rounds_back = step.attr("mode", "nearest") == "nearest" and step.attr("nearest_mode") == "floor"
     if rounds_back and step.attr("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
         return tuple(axes)
@@ -148,13 +152,13 @@ def _scaled(size: Size, scale: Size | float) -> Size:
 
 
 @rule("STFT")
-def short_time_fourier(step: Step) -> list[Shape]:
+def short_time_fourier(step: NodeVisit) -> list[Shape]:
     batch, _, _ = _image(step)
     return [(batch, *plain(fresh(), fresh(), 2))]
 
 
 @rule("DFT")
-def fourier(step: Step) -> list[Shape]:
+def fourier(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     (named,) = (step.has(2) and step.constants("axis", 2)) or [
         step.attr("axis", 1 if step.opset < 20 else -2)
@@ -166,7 +170,7 @@ def fourier(step: Step) -> list[Shape]:
 
 
 @rule("LSTM GRU RNN")
-def recurrent(step: Step) -> list[Shape]:
+def recurrent(step: NodeVisit) -> list[Shape]:
     batch_first = step.attr("layout", 0)
     first, second, features = step.axes(0)
     batch, time = (first, second) if batch_first else (second, first)
@@ -186,7 +190,7 @@ def recurrent(step: Step) -> list[Shape]:
 
 
 @rule("ReverseSequence")
-def reverse_sequence(step: Step) -> list[Shape]:
+def reverse_sequence(step: NodeVisit) -> list[Shape]:
     axes = list(step.axes(0))
     batch, time = step.attr("batch_axis", 1), step.attr("time_axis", 0)
     axes[batch], (axes[time],) = match(axes[batch], *step.axes(1)), mixed(axes[time])

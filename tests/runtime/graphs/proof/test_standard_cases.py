@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from opserve.runtime.graphs.proof import prove
-from opserve.runtime.graphs.proof.facts import Tensor, plain
+from opserve.runtime.graphs.proof.facts import TensorFact, plain
 from opserve.runtime.graphs.proof.interpreter import Interpreter
 from opserve.runtime.graphs.proof.step import Goal
 from tests.runtime.graphs.proof.oracle import ENGINE_ERRORS, assert_merges, runner
@@ -63,7 +63,7 @@ def test_computed_sizes_are_those_of_a_run(cases):
             results = runner(variant)(dynamic)
         except ENGINE_ERRORS:
             continue
-        inputs = {key: Tensor(plain(*array.shape)) for key, array in dynamic.items()}
+        inputs = {key: TensorFact(plain(*array.shape)) for key, array in dynamic.items()}
         for key, tensor in Interpreter(variant).walk(Goal(None), inputs).items():
             if tensor.axes is not None:
                 compared += 1

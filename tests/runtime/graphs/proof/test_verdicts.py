@@ -126,7 +126,7 @@ def test_independent_rows_are_found(name):
     model, inputs, outputs, fixed = INDEPENDENT[name]
     before = model.SerializeToString()
     plan = prove(model)
-    assert plan == RowPlan(True, plan.reason, inputs, outputs, fixed)
+    assert plan == RowPlan(True, plan.reason, inputs, outputs, fixed, None, plan.padding_refusal)
     assert model.SerializeToString() == before
     assert_holds(model, plan)
 
@@ -276,5 +276,5 @@ def test_weights_need_not_be_loaded(tmp_path):
 
 
 def test_the_proof_does_not_load_the_engine():
-    code = "import sys, runtime.batching.proof; sys.exit('onnxruntime' in sys.modules)"
+    code = "import sys, opserve.runtime.graphs.proof; sys.exit('onnxruntime' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
