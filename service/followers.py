@@ -1,4 +1,4 @@
-"""The supervisor's side of the further HTTP processes."""
+"""Starts, watches and answers the followers, which are the HTTP processes other than the supervisor."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from opserve.service.supervision import HTTP_PROCESS_LIMITS
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-# Past a follower's own limit for draining.
+# How long to wait beyond a follower's own limit for draining.
 _GRACE_SECONDS = 8.0
 
 
@@ -34,7 +34,7 @@ class Followers(LeaderCalls):
     def __init__(
         self,
         settings: Settings,
-        runtime: Supervisor,
+        supervisor: Supervisor,
         supervisor_address: str,
         answer_grpc: Callable[[str, bytes], Awaitable[bytes]],
         listen: Callable[[Sequence[socket.socket], asyncio.Event], asyncio.Future[Any]],
@@ -44,14 +44,14 @@ class Followers(LeaderCalls):
         self._stand_ins: dict[asyncio.Event, asyncio.Future[Any]] = {}
         self._is_draining = False
         self._peers: set[Peer[FollowerCalls]] = set()
-        self._settings, self._runtime, self._address = settings, runtime, supervisor_address
+        self._settings, self._supervisor, self._address = settings, supervisor, supervisor_address
         self._background = Background()
         self._sockets: Sequence[Sequence[socket.socket]] = ()
 
     def start(self, sockets: Sequence[Sequence[socket.socket]]) -> None:
-        """One process for each group of sockets."""
+        """Starts one process for each group of sockets."""
         self._sockets = sockets
-        self._runtime.pool.quarantined = self._spread_quarantine
+        self._supervisor.pool.quarantined = self._spread_quarantine
         for each in sockets:
             self._background.start(self._keep_alive(each))
 
@@ -71,18 +71,18 @@ class Followers(LeaderCalls):
         return [peer.call(FollowerCalls.hand_over) for peer in self._peers]
 
     async def dead_reason(self) -> str | None:
-        return self._runtime.health.dead_reason()
+        return self._supervisor.health.dead_reason()
 
     async def quarantine(self, key: int) -> None:
         self._spread_quarantine(key)
 
     def _spread_quarantine(self, key: int) -> None:
-        self._runtime.pool.quarantine(key)
+        self._supervisor.pool.quarantine(key)
         for peer in self._peers:
             peer.notify(FollowerCalls.quarantine, key)
 
     async def look_up(self, name: str, number: int | None) -> None:
-        await self._runtime.find(name, number)
+        await self._supervisor.find(name, number)
 
     async def answer_grpc(self, path: str, payload: bytes) -> bytes:
         return await self._answer_grpc(path, payload)
@@ -90,7 +90,7 @@ class Followers(LeaderCalls):
     async def infer(
         self, name: str, number: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options
     ) -> Answer:
-        return await self._runtime.executor.infer(name, number, inputs, outputs, options)
+        return await self._supervisor.executor.infer(name, number, inputs, outputs, options)
 
     async def _keep_alive(self, listening: Sequence[socket.socket]) -> None:
         relieved = None
@@ -109,15 +109,14 @@ class Followers(LeaderCalls):
             await vacated.wait()
 
     async def _start(self, listening: Sequence[socket.socket]) -> tuple[Child, Peer[FollowerCalls]]:
-        runtime = self._runtime
+        supervisor = self._supervisor
         child = Child("opserve.service.follower:main", "http", listening)
         peer: Peer[FollowerCalls] = await child.connect(self)
         self._peers.add(peer)
-        runtime.registry.mirrors.add(peer)
+        models = supervisor.registry.add_follower(peer)
         try:
-            models = [*runtime.executor.catalog]
             answer = peer.call(
-                FollowerCalls.start, self._settings, runtime.pool.settings, models, self._address
+                FollowerCalls.start, self._settings, supervisor.pool.settings, models, self._address
             )
             await answer_of(answer, lambda: [child.pid], START_LIMITS)
         except BaseException:
@@ -126,7 +125,7 @@ class Followers(LeaderCalls):
         return child, peer
 
     async def _watch(self, child: Child, peer: Peer[FollowerCalls], vacated: asyncio.Event) -> None:
-        """Sets `vacated` once the follower needs a successor. One that is leaving is watched to its end."""
+        """Sets `vacated` once the follower needs a successor. A leaving follower is watched to its end."""
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
@@ -149,7 +148,7 @@ class Followers(LeaderCalls):
 
     async def _end(self, child: Child, peer: Peer[FollowerCalls]) -> str:
         self._peers.discard(peer)
-        self._runtime.registry.mirrors.discard(peer)
+        self._supervisor.registry.remove_follower(peer)
         peer.close()
         return await child.end()
 

@@ -45,17 +45,17 @@ async def serve(settings: Settings) -> None:
         sockets = list(zip(*bound, strict=True))
         reporter = Reporter(settings.access_log)
         cleanup.callback(reporter.close)
-        runtime = Supervisor(settings.runtime, totals)
-        cleanup.push_async_callback(runtime.stop)
+        supervisor = Supervisor(settings.runtime, totals)
+        cleanup.push_async_callback(supervisor.stop)
         # FastAPI takes as long to import as the workers take to start, so the two overlap.
         await asyncio.gather(
-            runtime.start(), asyncio.to_thread(importlib.import_module, "opserve.service.http.app")
+            supervisor.start(), asyncio.to_thread(importlib.import_module, "opserve.service.http.app")
         )
         await _listen(
             settings,
-            runtime,
+            supervisor,
             totals,
-            Dataplane(runtime.executor, totals, reporter, runtime.find),
+            Dataplane(supervisor.executor, totals, reporter, supervisor.find),
             sockets,
             stop,
         )
@@ -77,7 +77,7 @@ def _stop_on_signals(stop: asyncio.Event) -> None:
 
 async def _listen(
     settings: Settings,
-    runtime: Supervisor,
+    supervisor: Supervisor,
     totals: Totals,
     dataplane: Dataplane,
     sockets: Sequence[Sequence[socket.socket]],
@@ -91,17 +91,17 @@ async def _listen(
     from opserve.service.listening import listen
 
     front, background = Front(settings, dataplane), Background()
-    app = supervisor_app(front, runtime, totals)
+    app = supervisor_app(front, supervisor, totals)
 
     async def answer_grpc(path: str, payload: bytes) -> bytes:
         from opserve.service.grpc.methods import Methods
 
-        return await Methods(front, runtime, totals).answer(path, payload)
+        return await Methods(front, supervisor, totals).answer(path, payload)
 
     listen_here = functools.partial(listen, front, app, answer_grpc)
     serving = listen_here(sockets[0], stop)
     with private_listener() as private:
-        followers = Followers(settings, runtime, address_of(private), answer_grpc, listen_here)
+        followers = Followers(settings, supervisor, address_of(private), answer_grpc, listen_here)
         if len(sockets) > 1:
             totals.ask_followers = followers.hand_over
             followers.start(sockets[1:])
@@ -113,9 +113,9 @@ async def _listen(
     for port in grpc_ports:
         log.info("listening for gRPC on %s:%d", _shown(settings.host), port)
     # Without scrapes, this is what drops the counts of models that are gone.
-    background.every(30, lambda: totals.collect(runtime))
+    background.every(30, lambda: totals.collect(supervisor))
     host.settle()
-    log.info("listening on %s with %s", url, ", ".join(each.device.name for each in runtime.devices))
+    log.info("listening on %s with %s", url, ", ".join(each.device.name for each in supervisor.devices))
     if settings.runtime.demo:
         print(_demo_lines(url, bool(settings.api_key)), flush=True)
     await stop.wait()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import StoredTensor, TensorSpec
 
@@ -31,3 +32,13 @@ class Facts(msgspec.Struct, frozen=True):
     seconds: dict[str, float]
     # The longest sequence that its position table has room for, if it has one.
     max_length: int | None = None
+
+    @property
+    def build(self) -> Build:
+        return Build(
+            str(self.path),
+            self.size_bytes,
+            bfloat16_outputs=self.bfloat16_outputs,
+            index_bounds=self.index_bounds,
+            max_length=self.max_length,
+        )

@@ -1,6 +1,6 @@
-"""The server's private working folder, which holds its copies of models and is gone when the server is.
+"""The server's private working folder. It holds the copies of models, and is removed when the server ends.
 
-The folder is in TMPDIR, where cleaners delete what looks old. The files of a kept folder are put back.
+The folder is in TMPDIR, where cleaners delete old files. So the files of a kept subfolder can be put back.
 """
 
 import asyncio
@@ -14,7 +14,6 @@ import stat
 import subprocess
 import tempfile
 import time
-import weakref
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 # The pause between routine checks grows with the folders to check, which keeps their cost small.
 _PAUSE_SECONDS_PER_FOLDER = 0.0005
 _PREFIX, _MARKER = "opserve-", "in-use"
-_by_root: weakref.WeakValueDictionary[Path, "Scratch"] = weakref.WeakValueDictionary()
 
 
 class Scratch:
@@ -41,12 +39,11 @@ class Scratch:
         self._unremoved: set[Path] = set()
         self._turn = asyncio.Lock()
         self._check_due = 0.0
-        # If this file is gone, so may be those of the folders that are still being filled.
+        # If the marker is gone, a cleaner may also have emptied the folders that are still being filled.
         self._marker = self.root / _MARKER
         self._lock = self._mark()
         self._first_intact = 0
-        _by_root[self.root] = self
-        # Its input closes however this process ends, SIGKILL included.
+        # The janitor removes the folder when its input closes, which even a SIGKILL of this process causes.
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", 'trap "" TERM HUP INT; read _; rm -rf -- "$0"', self.root],
             stdin=subprocess.PIPE,
@@ -61,6 +58,7 @@ class Scratch:
 
     @contextlib.asynccontextmanager
     async def temporary(self) -> AsyncIterator[Path]:
+        """Yields a new folder, and removes it afterwards unless `keep` was called for it."""
         folder = self.new_folder()
         try:
             yield folder
@@ -68,7 +66,12 @@ class Scratch:
             self.check_intact(folder)
             raise
         finally:
-            await remove(folder)
+            if folder not in self._kept:
+                await self.remove(folder)
+
+    async def remove(self, *folders: Path) -> None:
+        """Removes folders that `new_folder` made. A cancellation does not stop this."""
+        await asyncio.shield(asyncio.gather(*map(self._remove, folders)))
 
     def check_intact(self, folder: Path) -> None:
         """Raises if a cleaner has been through the working folder since `folder` was made."""
@@ -85,7 +88,9 @@ class Scratch:
         self._kept[folder] = pins
 
     async def restore(self, *folders: Path) -> None:
-        """Puts back what these kept folders lack, or raises why it cannot."""
+        """Puts back the deleted files of these kept folders, or raises why it cannot."""
+        if not folders:
+            return
         async with self._turn:
             kept = {folder: self._kept[folder] for folder in folders if folder in self._kept}
             incomplete = await asyncio.to_thread(_incomplete, kept)
@@ -109,15 +114,15 @@ class Scratch:
             log.warning("files in %s were deleted, and have been put back", self.root)
 
     async def mend(self) -> None:
-        """The routine check: restores every kept folder, unless that was done a moment ago."""
-        with contextlib.suppress(OSError, errors.ShortageError):  # `restore` notes what suffers from it.
+        """Restores every kept folder, unless that was done a moment ago."""
+        with contextlib.suppress(OSError, errors.ShortageError):  # `restore` records the damaged folders.
             self._mend_root()
         if time.monotonic() >= self._check_due:
             await self.restore(*self._kept)
             self._check_due = time.monotonic() + _PAUSE_SECONDS_PER_FOLDER * len(self._kept)
 
     async def tidy(self) -> None:
-        """Called every second."""
+        """Retries failed removals and restores deleted files. The supervisor calls this every second."""
         for folder in list(self._unremoved):
             await self._remove(folder)
         await self.mend()
@@ -143,13 +148,13 @@ class Scratch:
     def _mark(self) -> int:
         """Makes the marker, locked from the moment that it has its name. Returns the lock's descriptor."""
         descriptor, path = tempfile.mkstemp(dir=self.root)
-        with contextlib.suppress(OSError):  # Where there are no locks, no server can take this one either.
+        with contextlib.suppress(OSError):  # On a file system without locks, no other server can lock it.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         os.replace(path, self._marker)
         return descriptor
 
     def _check_private(self) -> None:
-        """Once the folder has been deleted, any user can make one of its name."""
+        """Raises unless the folder is ours. Once it has been deleted, any user can make one of its name."""
         status = self.root.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
             raise errors.ShortageError("the server's working folder was replaced by something else")
@@ -162,11 +167,6 @@ class Scratch:
         with contextlib.suppress(RuntimeError):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         (self._unremoved.add if os.path.exists(folder) else self._unremoved.discard)(folder)
-
-
-async def remove(folder: Path) -> None:
-    """Removes what `new_folder` made."""
-    await asyncio.shield(_by_root[folder.parent]._remove(folder))
 
 
 def remove_abandoned() -> None:

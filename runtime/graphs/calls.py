@@ -68,24 +68,23 @@ def try_example(model: Model, device: Device, example: list[Tensor], seconds: fl
 
 
 def measure(
-    model: Model, device: Device, inputs: list[Tensor], runs: int, seconds: float, build: Build | None = None
+    model: Model, build: Build, device: Device, inputs: list[Tensor], runs: int, seconds: float
 ) -> list[RunTrace]:
     from opserve.runtime.graphs.plans.measuring import measure
 
-    return measure(model, device, inputs, runs, seconds, build or model.build)
+    return measure(model, device, inputs, runs, seconds, build)
 
 
 def build_plan(
-    model: Path,
+    build: Build,
     device: Device,
     taken: list[TensorSpec],
     given: list[TensorSpec],
     example: list[Tensor] | None,
-    build: Build | None = None,
 ) -> dict[str, Any]:
     from opserve.runtime.graphs.plans.plan import build_plan
 
-    return build_plan(build or Build(str(model)), device, taken, given, example)
+    return build_plan(build, device, taken, given, example)
 
 
 def replace_weights(model: Path, weights: Path, target: Path) -> None:

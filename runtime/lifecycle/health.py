@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from opserve.runtime.core.errors import ShortageError
 from opserve.runtime.files.scratch import Scratch
-from opserve.runtime.lifecycle.loading import Version
 from opserve.runtime.lifecycle.registry import Registry
+from opserve.runtime.lifecycle.version import Version
 from opserve.runtime.lifecycle.workers import DeviceWorkers
 
 # For how long the server tries to recover by itself before it asks to be restarted.
@@ -14,10 +14,10 @@ _RECOVERY_SECONDS = 30.0
 
 
 class Health:
-    """Slow loads and a store that is down are left out: a restart would cure neither."""
+    """Slow loads and a store that is down do not count, because a restart would cure neither."""
 
-    def __init__(self, devices: Sequence[DeviceWorkers], registry: Registry, work: Scratch) -> None:
-        self._devices, self._registry, self._scratch = devices, registry, work
+    def __init__(self, devices: Sequence[DeviceWorkers], registry: Registry, scratch: Scratch) -> None:
+        self._devices, self._registry, self._scratch = devices, registry, scratch
 
     def unready_reason(self) -> str | None:
         if all(each.main.is_out for each in self._devices):
@@ -38,7 +38,12 @@ class Health:
         return None
 
     def check(self, version: Version) -> None:
-        """Raises if a loaded version could not answer a request now."""
+        """Raises if a loaded version, or a step of its pipeline, could not answer a request now."""
+        self._check(version)
+        for step in version.base.pipeline.steps if version.base.pipeline else ():
+            self._check(self._registry.loaded(step.model, step.version))
+
+    def _check(self, version: Version) -> None:
         devices = version.base.devices
         if all(each.main.is_out for each in self._devices if not devices or each.device.name in devices):
             raise ShortageError(f"no device of {version.base.title} works")
@@ -55,5 +60,5 @@ class Health:
         return (
             version.folder in self._scratch.damaged
             and not version.base.pipeline
-            and not any(version.base.key in each.main.status.resident for each in self._devices)
+            and not any(version.base.key in each.status.resident for each in self._devices)
         )

@@ -1,4 +1,4 @@
-"""Takes a bundle to a model that is checked, configured and open on its devices, but not yet published."""
+"""Turns files into a version that is checked, configured and open on its devices."""
 
 import asyncio
 import contextlib
@@ -7,95 +7,44 @@ import json
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from opserve.runtime.core import errors
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.bundle import CONFIG, Bundle, VersionSettings
 from opserve.runtime.core.facts import Trial
-from opserve.runtime.core.messages import Hosting, Opened
-from opserve.runtime.core.model import Batching, Model
-from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.messages import Hosting
+from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.core.traces import RunTrace
-from opserve.runtime.files import scratch
 from opserve.runtime.files.labels import labelled
+from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
+from opserve.runtime.lifecycle.version import Draft, Placement, Version, as_the_model_takes, configured
 from opserve.runtime.lifecycle.workers import DeviceWorkers
 from opserve.runtime.serving import pipelines
-from opserve.runtime.serving import sequences as state
-from opserve.runtime.serving.binding import Binder
 from opserve.runtime.serving.catalog import Catalog
 from opserve.runtime.triton import config as triton
-from opserve.runtime.triton import schema
+from opserve.runtime.triton import schema, uploaded
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class Version:
-    """All that the supervisor holds for one loaded version."""
-
-    # From the files alone; `model` adds the users' settings.
-    base: Model
-    folder: Path
-    bundle: Bundle
-    config: schema.Config | None = None
-    settings: VersionSettings = field(default_factory=VersionSettings)
-    warm_up: Sequence[Tensor] | None = None
-    load_seconds: dict[str, float] = field(default_factory=dict)
-    # By device.
-    opened: dict[str, Opened] = field(default_factory=dict)
-    samples: dict[str, list[RunTrace]] = field(default_factory=dict)
-    plans: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-    @property
-    def model(self) -> Model:
-        return configured(self.base, self.settings)
-
-    def judge(self, verdict: RowPlan) -> None:
-        """What experiment has refuted stays refuted."""
-        if self.base.rows.independent or not verdict.independent:
-            self.base = msgspec.structs.replace(self.base, rows=verdict, confirmed=verdict.independent)
-
-
-def configured(base: Model, settings: VersionSettings) -> Model:
-    try:
-        batching = msgspec.convert(msgspec.structs.asdict(base.batching) | settings.batching, Batching)
-    except msgspec.ValidationError as error:
-        raise errors.InvalidError(
-            f"the batching settings are not valid: {error}; the fields are max_batch_size (rows, or null), "
-            "max_queue_delay_ms and mode (auto, on or off)"
-        ) from None
-    chosen = settings.state or base.state
-    is_stateful = chosen and (chosen.links or chosen.controls)
-    model = msgspec.structs.replace(base, batching=batching, state=chosen if is_stateful else None)
-    if model.state:
-        state.check(model.state, model)
-    return model
-
-
-def as_the_model_takes(model: Model, request: Sequence[Tensor]) -> list[Tensor]:
-    binder = Binder(model)
-    inputs = state.with_first_state(binder, list(request))
-    return binder.bind(inputs).arrange(inputs)
-
-
 class Loader:
+    """Does the slow work in sandboxes and workers. The registry decides what is loaded."""
+
     def __init__(
         self,
         sandbox: Sandbox,
-        work: scratch.Scratch,
+        scratch: Scratch,
         devices: Sequence[DeviceWorkers],
         catalog: Catalog,
         run_timeout_seconds: float,
         max_bytes: int,
     ) -> None:
-        self._sandbox, self._scratch = sandbox, work
+        self._sandbox, self._scratch = sandbox, scratch
         self._devices = devices
         self._catalog = catalog
         self._run_timeout_seconds = run_timeout_seconds
@@ -111,27 +60,27 @@ class Loader:
         except errors.CrashError as error:
             raise errors.InvalidError(f"the file cannot be read: {error}") from None
 
-    async def prepare(
-        self, name: str, number: int, folder: Path, bundle: Bundle, settings: VersionSettings
-    ) -> Version:
-        """Settings that do not fit the model are left out. `folder` then belongs to the version."""
-        try:
-            version = await self._prepare(name, number, folder, bundle, settings)
-        except Exception:
-            self._scratch.check_intact(folder)
-            raise
-        await self._scratch.keep(folder)
-        return version
+    async def collect(
+        self, model: Path | None, extras: dict[str, Path], folder: Path
+    ) -> tuple[Bundle, list[Path]]:
+        """Copies a model's files into `folder`. Also returns the external data files that it has read."""
+        return await self._sandbox.call(calls.collect, model, extras, folder / "files")
 
-    async def _prepare(
-        self, name: str, number: int, folder: Path, bundle: Bundle, settings: VersionSettings
-    ) -> Version:
+    async def files_of(self, version: Version) -> Bundle:
+        """Returns the version's bundle, after putting back any of its files that a cleaner has deleted."""
+        await self._scratch.restore(version.folder)
+        return version.bundle
+
+    async def prepare(self, draft: Draft) -> Version:
+        """Checks and configures a draft. On success the draft's folder is kept until `discard`."""
+        name, bundle = draft.name, draft.bundle
         config = (
             await asyncio.to_thread(schema.read, path) if (path := bundle.root / CONFIG).is_file() else None
         )
         if config is not None and (ignored := schema.check(config)):
             log.info("model '%s': ignoring the tuning fields %s of its config", name, ", ".join(ignored))
-        version = Version(Model(key=next(self._keys), name=name, version=number), folder, bundle, config)
+        model = Model(key=next(self._keys), name=name, version=draft.number)
+        version = Version(model, draft.origin, draft.folder, bundle, config)
         if pipeline := bundle.manifest.pipeline or (config is not None and triton.pipeline_of(config)):
             inputs, outputs = pipelines.check(name, pipeline, self._catalog)
             version.base = msgspec.structs.replace(
@@ -140,7 +89,11 @@ class Loader:
         else:
             await self._inspect(version)
         await asyncio.to_thread(self._configure, version)
-        # The last one tried is the one that devices repeat.
+        if build := version.original:
+            version.placements = {
+                each.device.name: Placement(build) for each in self.devices_of(version.base)
+            }
+        # Workers warm up with the sample that is tried last, which is the config's first.
         for sample in reversed(config.model_warmup) if config is not None else ():
             try:
                 request = await asyncio.to_thread(triton.warm_up, sample, version.base.batched, bundle.root)
@@ -149,11 +102,14 @@ class Loader:
                 raise errors.InvalidError(
                     f"the config's model_warmup '{sample.name}' failed: {error}"
                 ) from None
-        await self.fit(version, settings)
+        await self.fit(version, draft.settings)
+        if draft.origin == "store":
+            version.config = uploaded.as_served(config)
+        await self._scratch.keep(draft.folder)
         return version
 
     async def fit(self, version: Version, settings: VersionSettings) -> None:
-        """Gives the version those of the settings that fit it."""
+        """Gives the version the settings, leaving out those that do not fit its model."""
         fitting = VersionSettings(example=version.settings.example)
         for part in (VersionSettings(batching=settings.batching), VersionSettings(state=settings.state)):
             with contextlib.suppress(errors.InvalidError):
@@ -180,31 +136,31 @@ class Loader:
 
     async def host(self, version: Version, eager: bool = False, make_room: bool = False) -> None:
         """Tells the workers of the version or its settings. With `eager` they open it, if there is room."""
-        model = version.model
-        if model.pipeline:
-            return
-        hosting = Hosting(model, None if version.warm_up is None else list(version.warm_up), eager)
-        devices = self.devices_of(model)
-        results = await asyncio.gather(
-            *(each.host(hosting, make_room) for each in devices), return_exceptions=True
-        )
-        for device, result in zip(devices, results, strict=True):
-            if isinstance(result, BaseException):
-                raise result
-            if result:
-                version.opened[device.device.name] = result
-                if result.cpu_fallback_nodes:
-                    log.info(
-                        "%s: %d nodes run on the CPU instead of %s",
-                        model.title,
-                        result.cpu_fallback_nodes,
-                        device.device.name,
-                    )
+        hostings = (self._host(version, *each, eager, make_room) for each in version.placements.items())
+        for failure in await asyncio.gather(*hostings, return_exceptions=True):
+            if failure:
+                raise failure
+
+    async def place(self, version: Version, device: str, build: Build) -> None:
+        """Opens another build beside the one on the device, which goes on serving if this raises."""
+        await self._host(version, device, placement := Placement(build), eager=True, make_room=True)
+        version.placements[device] = placement
 
     async def discard(self, version: Version) -> None:
         for device in self._devices:
             device.drop(version.base.key)
-        await scratch.remove(version.folder)
+        await self._scratch.remove(version.folder)
+
+    async def _host(
+        self, version: Version, device: str, placement: Placement, eager: bool, make_room: bool
+    ) -> None:
+        warm_up = None if version.warm_up is None else list(version.warm_up)
+        hosting = Hosting(model=version.model, build=placement.build, warm_up=warm_up, eager=eager)
+        workers = next(each for each in self._devices if each.device.name == device)
+        if opened := await workers.host(hosting, make_room):
+            placement.opened = opened
+            if count := opened.cpu_fallback_nodes:
+                log.info("%s: %d nodes run on the CPU instead of %s", version.base.title, count, device)
 
     async def _inspect(self, version: Version) -> None:
         if version.bundle.model is None:
@@ -233,6 +189,7 @@ class Loader:
             rows=facts.rows,
             confirmed=facts.rows.fixed_rows == 1,
         )
+        version.original = facts.build
         version.load_seconds = facts.seconds | {
             "sandbox_start": max(0, time.monotonic() - began - sum(facts.seconds.values()))
         }

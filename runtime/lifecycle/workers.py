@@ -14,7 +14,9 @@ import msgspec
 from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
+from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
+from opserve.runtime.core.readings import DeviceReading
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.engines import discovery
@@ -33,7 +35,7 @@ _WAIT_FOR_START_SECONDS = 30.0
 
 
 class WorkerEvents(Protocol):
-    def profiled(self, device: str, key: int, runs: list[RunTrace]) -> None: ...
+    def profiled(self, device: Device, key: int, runs: list[RunTrace]) -> None: ...
     def judged(self, key: int, plan: RowPlan) -> None: ...
     async def put_back(self, key: int) -> None:
         """Restores a model's working files, if they were deleted."""
@@ -82,7 +84,7 @@ class WorkerProcess(SupervisorCalls):
         return self.is_failing or (self._short_since is not None and has_closed_models)
 
     async def profiled(self, key: int, runs: list[RunTrace]) -> None:
-        self._events.profiled(self.device.name, key, runs)
+        self._events.profiled(self.device, key, runs)
 
     async def judged(self, key: int, plan: RowPlan) -> None:
         self._events.judged(key, plan)
@@ -219,7 +221,7 @@ class DeviceWorkers:
     def __init__(
         self, settings: WorkerSettings, events: WorkerEvents, environment: Mapping[str, str]
     ) -> None:
-        self.device = settings.device
+        self.settings, self.device = settings, settings.device
         self.hostings: dict[int, Hosting] = {}
         self.main = WorkerProcess(settings, events, self.hostings, environment)
         spare = msgspec.structs.replace(settings, profile_interval_seconds=0, is_spare=True)
@@ -231,8 +233,16 @@ class DeviceWorkers:
 
     @property
     def status(self) -> Status:
-        """What the main worker last reported."""
+        """The main worker's latest heartbeat."""
         return self.main.status
+
+    @property
+    def state(self) -> str:
+        return "READY" if self.main.is_up else "FAILED" if self.main.is_failing else "STARTING"
+
+    @property
+    def pid(self) -> int | None:
+        return self.main.child.pid if self.main.child else None
 
     @property
     def is_up(self) -> bool:
@@ -241,6 +251,9 @@ class DeviceWorkers:
     @property
     def restarts(self) -> int:
         return self.main.restarts + self._spare.restarts
+
+    def read(self) -> DeviceReading:
+        return DeviceReading(self.device.name, self.is_up, self.restarts, self.status)
 
     async def start(self) -> None:
         await self.main.start()
@@ -254,19 +267,19 @@ class DeviceWorkers:
             worker.socket.close()
 
     async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
-        """Adds a model or updates its settings; with `hosting.eager`, returns once it is open."""
+        """Adds a model, or changes its settings or build. With `hosting.eager`, returns once it is open."""
         key = hosting.model.key
-        self.hostings[key] = hosting
-        if self._spare.peer:
-            self._spare.peer.notify(
-                WorkerCalls.host, msgspec.structs.replace(hosting, eager=False), make_room=False
-            )
-        if self.main.is_failing:
-            return None  # It learns of the model when it starts; until then the other devices serve.
+        # A restarted or spare worker must not be given a build that may yet fail to open.
+        is_swap = key in self.hostings and self.hostings[key].build != hosting.build
+        if not is_swap:
+            self._remember(hosting)
+            if self.main.is_failing:
+                return None  # The worker learns of the model when it starts. Until then other devices serve.
         opened = await self.main.host(hosting, make_room)
-        if opened is None:
-            return None
-        self.main.status.resident = list({*self.main.status.resident, key})
+        if is_swap:
+            self._remember(hosting)
+        if opened:
+            self.status.resident = list({*self.status.resident, key})
         return opened
 
     def drop(self, key: int) -> None:
@@ -274,6 +287,12 @@ class DeviceWorkers:
         for worker in (self.main, self._spare):
             if worker.peer:
                 worker.peer.notify(WorkerCalls.drop, key)
+
+    def _remember(self, hosting: Hosting) -> None:
+        self.hostings[hosting.model.key] = hosting
+        if self._spare.peer:
+            lazy = msgspec.structs.replace(hosting, eager=False)
+            self._spare.peer.notify(WorkerCalls.host, lazy, make_room=False)
 
 
 def _turn_away(listener: socket.socket) -> None:

@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as messages
 
 from opserve.runtime.core import errors
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.lifecycle.version import Version
 from opserve.runtime.runtime import Supervisor
 from opserve.runtime.triton.description import describe
 from opserve.service.access import Need
@@ -23,7 +23,7 @@ SERVICE = "inference.GRPCInferenceService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
 
-# By name: the key that it needs, and the method of `Methods` that answers it.
+# For each gRPC method: the key that it needs, and the method of `Methods` that answers it.
 _TRITON_METHODS = {
     "ServerLive": (Need.NOTHING, "_live"),
     "ServerReady": (Need.NOTHING, "_ready"),
@@ -43,8 +43,8 @@ NEEDS = {
 
 
 class Methods:
-    def __init__(self, front: Front, runtime: Supervisor, totals: Totals) -> None:
-        self._front, self._runtime, self._totals = front, runtime, totals
+    def __init__(self, front: Front, supervisor: Supervisor, totals: Totals) -> None:
+        self._front, self._supervisor, self._totals = front, supervisor, totals
 
     async def answer(self, path: str, payload: bytes) -> bytes:
         """The caller has checked the key."""
@@ -58,7 +58,7 @@ class Methods:
         return bytes(reply.SerializeToString())
 
     def _is_ready(self) -> bool:
-        return not self._front.is_draining and self._runtime.unready_reason() is None
+        return not self._front.is_draining and self._supervisor.unready_reason() is None
 
     def _health(self, message: Any) -> Any:
         if message.service not in ("", SERVICE):
@@ -66,7 +66,7 @@ class Methods:
         return health_pb2.HealthCheckResponse(status="SERVING" if self._is_ready() else "NOT_SERVING")
 
     async def _live(self, message: Any) -> Any:
-        return messages.ServerLiveResponse(live=self._runtime.health.dead_reason() is None)
+        return messages.ServerLiveResponse(live=self._supervisor.health.dead_reason() is None)
 
     async def _ready(self, message: Any) -> Any:
         return messages.ServerReadyResponse(ready=self._is_ready())
@@ -74,16 +74,16 @@ class Methods:
     async def _model_ready(self, message: Any) -> Any:
         try:
             number = parse_version(message.name, message.version)
-        except errors.NotFoundError:
+            await self._supervisor.check_ready(message.name, number)
+        except errors.OpserveError:
             return messages.ModelReadyResponse(ready=False)
-        reason = await descriptions.unready_reason(self._runtime, message.name, number)
-        return messages.ModelReadyResponse(ready=reason is None)
+        return messages.ModelReadyResponse(ready=True)
 
     async def _metadata(self, message: Any) -> Any:
         return messages.ServerMetadataResponse(**descriptions.server())
 
     async def _model_metadata(self, message: Any) -> Any:
-        described = descriptions.model(self._runtime, await self._find(message), bool(message.version))
+        described = descriptions.model(self._supervisor, await self._find(message), bool(message.version))
         return ParseDict(described, messages.ModelMetadataResponse(), ignore_unknown_fields=True)
 
     async def _model_config(self, message: Any) -> Any:
@@ -92,27 +92,27 @@ class Methods:
 
     async def _statistics(self, message: Any) -> Any:
         # Counts that other processes are handing over would be lost if the caller's leaving stopped this.
-        await asyncio.shield(self._totals.collect(self._runtime))
+        await asyncio.shield(self._totals.collect(self._supervisor))
         number = parse_version(message.name, message.version)
-        models = descriptions.served(self._runtime, message.name, number)
+        models = await descriptions.served(self._supervisor, message.name, number)
         return messages.ModelStatisticsResponse(model_stats=statistics(self._totals, models))
 
     async def _index(self, message: Any) -> Any:
-        return messages.RepositoryIndexResponse(models=descriptions.index(self._runtime, message.ready))
+        return messages.RepositoryIndexResponse(models=descriptions.index(self._supervisor, message.ready))
 
     async def _load(self, message: Any) -> Any:
         config, files = load_arguments(parameters_of(message.parameters), _file)
         # A load or an unload that has begun runs to its end even if the caller leaves, as over HTTP.
-        await asyncio.shield(self._runtime.load(message.model_name, config, files))
+        await asyncio.shield(self._supervisor.control.load(message.model_name, config, files))
         return messages.RepositoryModelLoadResponse()
 
     async def _unload(self, message: Any) -> Any:
         with_dependents = parameters_of(message.parameters).get("unload_dependents") is True
-        await asyncio.shield(self._runtime.unload(message.model_name, with_dependents))
+        await asyncio.shield(self._supervisor.control.unload(message.model_name, with_dependents))
         return messages.RepositoryModelUnloadResponse()
 
     async def _find(self, message: Any) -> Version:
-        return await self._runtime.find(message.name, parse_version(message.name, message.version))
+        return await self._supervisor.find(message.name, parse_version(message.name, message.version))
 
 
 def _file(name: str, content: Any) -> bytes:

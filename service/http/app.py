@@ -30,9 +30,9 @@ from opserve.service.metrics.totals import Totals
 from opserve.service.protocol import descriptions
 
 
-def supervisor_app(front: Front, runtime: Supervisor, totals: Totals) -> FastAPI:
+def supervisor_app(front: Front, supervisor: Supervisor, totals: Totals) -> FastAPI:
     app = _app(front)
-    app.state.runtime, app.state.totals = runtime, totals
+    app.state.supervisor, app.state.totals = supervisor, totals
     # The server's routes come first: /v2/models/stats must not be taken for a model.
     for module in (server, models, batching, examples, state, profiles, repository, console):
         app.include_router(module.route.router)

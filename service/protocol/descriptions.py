@@ -4,11 +4,9 @@ import functools
 from importlib import metadata
 from typing import Any
 
-from opserve.runtime.core.allowance import Allowance
-from opserve.runtime.core.errors import OpserveError
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import TensorSpec
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.lifecycle.version import Version
 from opserve.runtime.runtime import Supervisor
 from opserve.runtime.triton.description import describe
 
@@ -25,9 +23,6 @@ EXTENSIONS = (
     "parameters",
     "statistics",
 )
-# Anyone may ask whether a model is ready, and each look in the store is a billed request on S3. Beyond this
-# allowance, a model that another replica has stored is found by the poll of the store, within a second.
-_store_looks = Allowance(burst=5, interval_seconds=2)
 
 
 @functools.cache
@@ -39,9 +34,9 @@ def server() -> Description:
     return {"name": "opserve", "version": _release(), "extensions": EXTENSIONS}
 
 
-def model(runtime: Supervisor, version: Version, is_pinned: bool) -> Description:
+def model(supervisor: Supervisor, version: Version, is_pinned: bool) -> Description:
     served = version.base
-    numbers = [served.version] if is_pinned else runtime.executor.catalog.versions(served.name)
+    numbers = [served.version] if is_pinned else supervisor.catalog.versions(served.name)
     return {
         "name": served.name,
         "versions": [str(number) for number in numbers],
@@ -62,48 +57,34 @@ def _tensor(spec: TensorSpec) -> Description:
     return described | {"optional": True} if spec.optional else described
 
 
-async def unready_reason(runtime: Supervisor, name: str, number: int | None) -> OpserveError | None:
-    name = runtime.library.spelled(name)
-    try:
-        if not runtime.registry.versions(name) and _store_looks.take():
-            await runtime.find(name, number)
-        runtime.health.check(version := runtime.registry.loaded(name, number))
-        pipeline = version.base.pipeline
-        for step in pipeline.steps if pipeline else ():
-            runtime.health.check(runtime.registry.loaded(step.model, step.version))
-    except OpserveError as error:
-        return error
-    return None
-
-
-def index(runtime: Supervisor, ready_only: bool = False) -> list[Description]:
-    """Every version, and then each file under a PATH that is not served, with its path for a name."""
-    notices = () if ready_only else sorted(runtime.folders.unserved.notices.values())
-    return versions(runtime, ready_only) + [
+def index(supervisor: Supervisor, ready_only: bool = False) -> list[Description]:
+    """Lists every version, and then each file under a PATH that is not served, with its path for a name."""
+    notices = () if ready_only else supervisor.unserved_files()
+    return versions(supervisor, ready_only) + [
         {"name": file, "version": "", "state": "UNAVAILABLE", "reason": f"'{file}' is not served: {reason}"}
         for file, reason in notices
     ]
 
 
-def versions(runtime: Supervisor, ready_only: bool = False) -> list[Description]:
+def versions(supervisor: Supervisor, ready_only: bool = False) -> list[Description]:
     return [
         {"name": entry.name, "version": str(entry.number), "state": entry.state}
         | ({"reason": entry.reason} if entry.reason else {})
-        for entry in runtime.registry
+        for entry in supervisor.registry
         if entry.loaded or not ready_only
     ]
 
 
-def served(runtime: Supervisor, name: str | None, number: int | None) -> list[Model]:
-    """The versions that a statistics request covers."""
+async def served(supervisor: Supervisor, name: str | None, number: int | None) -> list[Model]:
+    """Returns the versions that a statistics request covers."""
     if name:
-        name = runtime.registry.loaded(runtime.library.spelled(name), number).base.name
-    models = (entry.loaded.base for entry in runtime.registry if entry.loaded)
+        name = (await supervisor.find(name, number, wait=False)).base.name
+    models = (entry.loaded.base for entry in supervisor.registry if entry.loaded)
     return [each for each in models if name in (None, "", each.name) and number in (None, each.version)]
 
 
 def config_json(version: Version) -> Description:
-    """As Triton writes it: 64-bit integers as numbers, defaults written out, unset messages left out."""
+    """Writes the config as Triton does: with defaults, without unset messages, and int64 as numbers."""
     return _fields(describe(version.model, version.config))
 
 

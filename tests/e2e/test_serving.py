@@ -1,6 +1,5 @@
 """Starting the server, and the life of an uploaded model."""
 
-import asyncio
 import os
 import re
 import subprocess
@@ -10,7 +9,6 @@ import numpy as np
 import onnx
 import pytest
 
-from opserve.runtime.runtime import Runtime, RuntimeSettings
 from tests import models
 from tests.harness import ROOT, Server, error, eventually, together
 
@@ -127,19 +125,6 @@ def test_threads_follow_affinity():
     core = min(os.sched_getaffinity(0))
     with Server(command=["taskset", "-c", str(core), sys.executable, "-m", "opserve"]) as server:
         assert server.devices()[0]["threads"] == 1
-
-
-def test_the_runtime_works_from_a_plain_script(tmp_path):
-    onnx.save(models.plus(1), tmp_path / "plus.onnx")
-
-    async def script():
-        settings = RuntimeSettings(
-            store=str(tmp_path / "store"), paths=(tmp_path / "plus.onnx",), devices=("cpu",)
-        )
-        async with Runtime(settings) as runtime:
-            return await runtime.infer("plus", ONE)
-
-    assert asyncio.run(script())["y"].tolist() == [[2]]
 
 
 @pytest.mark.slow

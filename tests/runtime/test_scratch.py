@@ -40,7 +40,7 @@ def test_kept_files_come_back_every_time_and_leave_nothing_once_removed(work):
             await work.restore(folder)
             assert {name: (folder / name).read_bytes() for name in FILES} == FILES
         assert work.root.stat().st_mode & 0o077 == 0
-        await scratch.remove(folder)
+        await work.remove(folder)
         await work.tidy()
         assert not folder.exists()
 

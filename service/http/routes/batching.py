@@ -8,11 +8,11 @@ from fastapi import Request, Response
 from opserve.runtime.batching import trimming
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Batching, Model
-from opserve.runtime.lifecycle.loading import Version, configured
+from opserve.runtime.lifecycle.version import Version, configured
 from opserve.service.access import Need
 from opserve.service.http.bodies import json_response
 from opserve.service.http.routes import strict
-from opserve.service.http.routes.common import Routes, Served, runtime_of
+from opserve.service.http.routes.common import Routes, Served, supervisor_of
 
 route = Routes("settings")
 
@@ -72,7 +72,7 @@ async def change_batching(request: Request, served: Served) -> Response:
     }
     if facts:
         _check_read_only(facts, changes, served)
-    await runtime_of(request).library.change(served, "batching", changes)
+    await supervisor_of(request).settings_editor.change(served, "batching", changes)
     return await batching(served)
 
 

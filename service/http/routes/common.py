@@ -7,7 +7,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Request
 from fastapi.security import HTTPBearer
 
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.lifecycle.version import Version
 from opserve.runtime.runtime import Supervisor
 from opserve.service.access import Need
 from opserve.service.dataplane import Target
@@ -92,9 +92,9 @@ def content_of(body: type) -> dict[str, Any]:
     return {"application/json": {"schema": {"$ref": SCHEMA_REFERENCE.format(name=body.__name__)}}}
 
 
-def runtime_of(request: Request) -> Supervisor:
-    runtime: Supervisor = request.app.state.runtime
-    return runtime
+def supervisor_of(request: Request) -> Supervisor:
+    supervisor: Supervisor = request.app.state.supervisor
+    return supervisor
 
 
 def target_of(request: Request) -> Target:
@@ -103,7 +103,7 @@ def target_of(request: Request) -> Target:
 
 
 async def _version(request: Request) -> Version:
-    return await runtime_of(request).find(*target_of(request))
+    return await supervisor_of(request).find(*target_of(request))
 
 
 Served = Annotated[Version, Depends(_version)]

@@ -8,12 +8,12 @@ from fastapi import Request, Response
 from opserve.runtime.core import examples
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import StoredTensor, Tensor
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.lifecycle.version import Version
 from opserve.service.access import Need
 from opserve.service.http import bodies, compression, decoding, encoding
 from opserve.service.http.routes import strict
 from opserve.service.http.routes.batching import batching
-from opserve.service.http.routes.common import Routes, Served, runtime_of, target_of
+from opserve.service.http.routes.common import Routes, Served, supervisor_of, target_of
 from opserve.service.http.routes.inference import head_of
 
 route = Routes("settings")
@@ -46,7 +46,9 @@ async def set_example(request: Request, served: Served) -> Response:
     inputs = await read_example(request, served)
     if inputs is None:
         raise InvalidError("the body is empty; expected an inference request")
-    await runtime_of(request).library.change(served, "example", [StoredTensor.copy(each) for each in inputs])
+    await supervisor_of(request).settings_editor.change(
+        served, "example", [StoredTensor.copy(each) for each in inputs]
+    )
     return await batching(served)
 
 

@@ -19,12 +19,12 @@ from opserve.runtime.core.variants import (
     PerChannel,
     parse_adaptation,
 )
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.lifecycle.version import Version
 from opserve.service.access import Need
 from opserve.service.http import bodies, decoding
 from opserve.service.http.bodies import json_response
 from opserve.service.http.routes import strict
-from opserve.service.http.routes.common import FILE, Routes, Served, runtime_of, target_of
+from opserve.service.http.routes.common import FILE, Routes, Served, supervisor_of, target_of
 from opserve.service.http.routes.examples import SampleRequest
 from opserve.service.protocol import descriptions
 
@@ -59,29 +59,29 @@ class Calibration(msgspec.Struct):
 
 
 def _published(request: Request, version: Version) -> dict[str, Any]:
-    return descriptions.model(runtime_of(request), version, False) | {"version": str(version.base.version)}
+    return descriptions.model(supervisor_of(request), version, False) | {"version": str(version.base.version)}
 
 
 @route("GET", "/v2/models", Need.API)
 async def list_models(request: Request) -> Response:
-    runtime = runtime_of(request)
-    listed = descriptions.versions(runtime)
-    for described, entry in zip(listed, runtime.registry, strict=True):
+    supervisor = supervisor_of(request)
+    listed = descriptions.versions(supervisor)
+    for described, entry in zip(listed, supervisor.registry, strict=True):
         described["source"] = entry.origin
         if entry.loaded:
             model = entry.loaded.model
             described["platform"] = "ensemble" if model.pipeline else "onnxruntime_onnx"
-            described["size_bytes"] = model.size_bytes
+            described["size_bytes"] = entry.loaded.original.size_bytes if entry.loaded.original else 0
             described["merging"] = model.merging()[0]
             described["resident_on"] = [
-                each.device.name for each in runtime.devices if model.key in each.main.status.resident
+                each.device.name for each in supervisor.devices if model.key in each.status.resident
             ]
     return json_response({"models": listed})
 
 
 @route("GET", "M", Need.API)
 async def model_metadata(request: Request, served: Served) -> Response:
-    return json_response(descriptions.model(runtime_of(request), served, "version" in request.path_params))
+    return json_response(descriptions.model(supervisor_of(request), served, "version" in request.path_params))
 
 
 @route("GET", "M/config", Need.API)
@@ -92,17 +92,15 @@ async def model_config(served: Served) -> Response:
 @route("PUT", "M", Need.ADMIN, FILE)
 async def upload(request: Request) -> Response:
     """Takes an .onnx or .ort file, or a zip or tar. Answers once the version is stored and serving."""
-    runtime = runtime_of(request)
+    supervisor = supervisor_of(request)
     try:
         name, number = target_of(request)
     except errors.NotFoundError:
         raise errors.InvalidError("a version is a whole number from 1 up") from None
-    runtime.library.check_writable(name)
-    async with runtime.scratch.temporary() as folder:
+    supervisor.uploads.writable(name)  # A bad name is refused before the body is read.
+    async with supervisor.scratch.temporary() as folder:
         await bodies.save(request, folder / "upload")
-        return json_response(
-            _published(request, await runtime.publisher.upload(name, number, folder / "upload"))
-        )
+        return json_response(_published(request, await supervisor.upload(name, number, folder / "upload")))
 
 
 @route("DELETE", "/v2/pipelines/{name}", Need.ADMIN, hidden=True)
@@ -110,16 +108,16 @@ async def upload(request: Request) -> Response:
 async def delete(request: Request) -> Response:
     """Removes one version, or all, from service and from the store."""
     name, number = target_of(request)
-    deleted = await runtime_of(request).library.delete(name, number)
+    deleted = await supervisor_of(request).delete(name, number)
     return json_response({"name": name, "deleted": [str(each) for each in deleted]})
 
 
 @route("GET", "M/export", Need.ADMIN)
 async def export(request: Request, served: Served) -> Response:
     """One archive, with settings and a pipeline's models, that another server's PUT accepts."""
-    runtime = runtime_of(request)
-    async with runtime.scratch.temporary() as folder:
-        archive = await runtime.publisher.export(served, folder)
+    supervisor = supervisor_of(request)
+    async with supervisor.scratch.temporary() as folder:
+        archive = await supervisor.exports.write(served, folder)
         # The open file outlives its folder, so nothing is left behind however the download ends.
         size_bytes, file = archive.stat().st_size, archive.open("rb")
     filename = quote(f"{served.base.name}-{served.base.version}.zip")
@@ -138,17 +136,17 @@ async def define_pipeline(request: Request, name: str) -> Response:
     """Each step maps its model's tensor names to the pipeline's. It is then called like any model."""
     pipeline = await strict.read_json(request, Pipeline)
     return json_response(
-        _published(request, await runtime_of(request).publisher.define_pipeline(name, pipeline))
+        _published(request, await supervisor_of(request).uploads.define_pipeline(name, pipeline))
     )
 
 
 @route("POST", "M/weights", Need.ADMIN, FILE)
 async def replace_weights(request: Request, served: Served, new_name: NewName = None) -> Response:
     """A new version with weights replaced, by name, from a safetensors or npz file."""
-    runtime = runtime_of(request)
-    async with runtime.scratch.temporary() as folder:
+    supervisor = supervisor_of(request)
+    async with supervisor.scratch.temporary() as folder:
         await bodies.save(request, folder / "weights")
-        version = await runtime.publisher.replace_weights(
+        version = await supervisor.variants.replace_weights(
             served, new_name or served.base.name, folder / "weights"
         )
     return json_response(_published(request, version))
@@ -158,7 +156,7 @@ async def replace_weights(request: Request, served: Served, new_name: NewName = 
 async def adapt(request: Request, served: Served, new_name: NewName = None) -> Response:
     """A new version with input steps and top-k compiled into its graph."""
     steps = parse_adaptation(await strict.read_json(request, dict[str, Any]))
-    version = await runtime_of(request).publisher.adapt(served, new_name or served.base.name, steps)
+    version = await supervisor_of(request).variants.adapt(served, new_name or served.base.name, steps)
     return json_response(_published(request, version))
 
 
@@ -168,9 +166,9 @@ async def quantize(request: Request, served: Served, new_name: NewName = None) -
     body = await strict.read_json(request, Calibration, None)
     samples = await asyncio.to_thread(lambda: [decoding.read_body(each).inputs for each in body.requests])
     tolerance = DEFAULT_TOLERANCE if body.tolerance is None else body.tolerance
-    report, version = await runtime_of(request).publisher.quantize(
+    report, version = await supervisor_of(request).variants.quantize(
         served, new_name or served.base.name, samples, tolerance
     )
     published = _published(request, version) if version else {"name": served.base.name, "version": None}
-    # The standard encoder, since an error can be infinite.
+    # Only the standard encoder can write an infinite error.
     return Response(json.dumps(published | msgspec.structs.asdict(report)), media_type="application/json")

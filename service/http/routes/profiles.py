@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
 
-from opserve.runtime.core.model import REFORMAT
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.core.conversions import CONVERSIONS
+from opserve.runtime.lifecycle.version import Version
 from opserve.runtime.profiling import comparison, drawing, report
 from opserve.runtime.profiling.report import Profile, Source
 from opserve.service.access import Need
 from opserve.service.http.bodies import json_response
-from opserve.service.http.routes.common import Routes, Served, runtime_of, target_of
+from opserve.service.http.routes.common import Routes, Served, supervisor_of, target_of
 from opserve.service.http.routes.examples import SampleRequest, read_example
 from opserve.service.protocol.request import parse_version
 
@@ -27,19 +27,25 @@ Baseline = Annotated[str | None, Query(description="Another version to compare w
 
 
 async def _baseline(request: Request, served: Version, compare: str) -> Version:
-    return await runtime_of(request).find(served.base.name, parse_version(served.base.name, compare))
+    return await supervisor_of(request).find(served.base.name, parse_version(served.base.name, compare))
 
 
 async def _respond(
-    request: Request, served: Version, profile: Profile, format: str, baseline: tuple[Version, Profile] | None
+    request: Request,
+    served: Version | None,
+    profile: Profile,
+    format: str,
+    baseline: tuple[Version, Profile] | None,
 ) -> Response:
+    """`served` is None for the profile of layout conversions."""
     if format == "chrome":
         return json_response(await asyncio.to_thread(report.chrome_trace, profile.runs))
-    summary = await runtime_of(request).profiler.summary(served, profile)
+    summary = await supervisor_of(request).profiler.summary(served, profile)
     if baseline:
         compared = comparison.compare(profile, baseline[1])
         summary["comparison"] = {"baseline_version": str(baseline[0].base.version), **compared}
-    return json_response({"model": served.base.name, "version": str(served.base.version), **summary})
+    subject = served.base if served else CONVERSIONS
+    return json_response({"model": subject.name, "version": str(subject.version), **summary})
 
 
 @route("GET", "M/profile", Need.API)
@@ -51,13 +57,15 @@ async def profile(
     source: ProfileSource = "live",
 ) -> Response:
     """The latest samples of live traffic, or the latest measurement, by op type and by node."""
-    runtime, (name, number) = runtime_of(request), target_of(request)
-    served = (
-        runtime.registry.by_key[REFORMAT.key] if name == REFORMAT.name else await runtime.find(name, number)
-    )
+    supervisor, (name, number) = supervisor_of(request), target_of(request)
+    if name == CONVERSIONS.name and not compare:
+        return await _respond(request, None, supervisor.profiler.conversions(source, device), format, None)
+    served = await supervisor.find(name, number)
     other = await _baseline(request, served, compare) if compare else None
-    baseline = (other, runtime.profiler.latest(other, source, device)) if other else None
-    return await _respond(request, served, runtime.profiler.latest(served, source, device), format, baseline)
+    baseline = (other, supervisor.profiler.latest(other, source, device)) if other else None
+    return await _respond(
+        request, served, supervisor.profiler.latest(served, source, device), format, baseline
+    )
 
 
 @route("POST", "M/profile", Need.ADMIN, SampleRequest)
@@ -70,7 +78,7 @@ async def measure(
     device: str | None = None,
 ) -> Response:
     """Measures the request in the body now; with no body, the example or generated inputs."""
-    profiler, inputs = runtime_of(request).profiler, await read_example(request, served)
+    profiler, inputs = supervisor_of(request).profiler, await read_example(request, served)
     if not compare:
         measured = await profiler.measure(served, inputs, runs, device)
         return await _respond(request, served, measured, format, None)
@@ -82,7 +90,7 @@ async def measure(
 @route("GET", "M/plan", Need.API)
 async def plan(request: Request, served: Served, device: str | None = None) -> Response:
     """The optimised nodes in order, where each runs, sizes, and where load time went."""
-    return json_response(await runtime_of(request).profiler.plan(served, device))
+    return json_response(await supervisor_of(request).profiler.plan(served, device))
 
 
 @route("GET", "M/graph", Need.API)
@@ -94,7 +102,7 @@ async def graph(
     source: ProfileSource = "live",
 ) -> Response:
     """The plan as a picture, coloured by time."""
-    profiler = runtime_of(request).profiler
+    profiler = supervisor_of(request).profiler
     timed = profiler.latest(served, source, device)
     planned = await profiler.plan(
         served, device or (None if served.base.pipeline else timed.device.partition(",")[0])

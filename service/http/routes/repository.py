@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from opserve.runtime.core.errors import InvalidError
 from opserve.service.access import Need
 from opserve.service.http import bodies
-from opserve.service.http.routes.common import Routes, runtime_of
+from opserve.service.http.routes.common import Routes, supervisor_of
 from opserve.service.protocol import descriptions
 from opserve.service.protocol.request import load_arguments
 
@@ -28,21 +28,23 @@ class ControlRequest(msgspec.Struct):
 @route("POST", "/v2/repository/index", Need.API, IndexRequest)
 async def index(request: Request) -> Response:
     body = await bodies.read_json(request, IndexRequest)
-    return bodies.json_response(descriptions.index(runtime_of(request), bool(body.ready)))
+    return bodies.json_response(descriptions.index(supervisor_of(request), bool(body.ready)))
 
 
 @route("POST", "/v2/repository/models/{name}/load", Need.ADMIN, ControlRequest)
 async def load(request: Request, name: str) -> Response:
     """Loads or reloads a model, from its folder or from the `config` and `file:` parameters."""
     parameters = (await bodies.read_json(request, ControlRequest, None)).parameters or {}
-    await runtime_of(request).load(name, *await asyncio.to_thread(load_arguments, parameters, _from_base64))
+    await supervisor_of(request).control.load(
+        name, *await asyncio.to_thread(load_arguments, parameters, _from_base64)
+    )
     return Response()
 
 
 @route("POST", "/v2/repository/models/{name}/unload", Need.ADMIN, ControlRequest)
 async def unload(request: Request, name: str) -> Response:
     parameters = (await bodies.read_json(request, ControlRequest)).parameters or {}
-    await runtime_of(request).unload(name, parameters.get("unload_dependents") is True)
+    await supervisor_of(request).control.unload(name, parameters.get("unload_dependents") is True)
     return Response()
 
 

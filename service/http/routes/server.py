@@ -6,7 +6,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from opserve.runtime.core import errors
 from opserve.service.access import Need
 from opserve.service.http.bodies import compressed_response, front_of, json_response
-from opserve.service.http.routes.common import Routes, runtime_of, target_of
+from opserve.service.http.routes.common import Routes, supervisor_of, target_of
 from opserve.service.metrics.exposition import Scrape
 from opserve.service.metrics.statistics import statistics
 from opserve.service.metrics.totals import Totals
@@ -25,7 +25,7 @@ def liveness(dead_reason: str | None) -> Response:
 
 async def _totals(request: Request) -> Totals:
     totals: Totals = request.app.state.totals
-    await totals.collect(runtime_of(request))
+    await totals.collect(supervisor_of(request))
     return totals
 
 
@@ -43,7 +43,7 @@ async def server_metadata() -> Response:
 
 @route("GET", LIVE_PATH, Need.NOTHING)
 async def live(request: Request) -> Response:
-    return liveness(runtime_of(request).health.dead_reason())
+    return liveness(supervisor_of(request).health.dead_reason())
 
 
 @route("GET", "/v2/health/ready", Need.NOTHING)
@@ -51,7 +51,7 @@ async def ready(request: Request) -> Response:
     reason = (
         "the server is shutting down"
         if front_of(request).is_draining
-        else runtime_of(request).unready_reason()
+        else supervisor_of(request).unready_reason()
     )
     return _unready({"error": reason}) if reason else json_response({"ready": True})
 
@@ -59,41 +59,40 @@ async def ready(request: Request) -> Response:
 @route("GET", "M/ready", Need.NOTHING)
 async def model_ready(request: Request) -> Response:
     name, number = target_of(request)
-    error = await descriptions.unready_reason(runtime_of(request), name, number)
-    if error is None:
-        return json_response({"name": name, "ready": True})
-    # Anyone may ask, so the cause of a failure stays behind the key.
-    is_known = runtime_of(request).registry.versions(name) and not isinstance(error, errors.NotFoundError)
-    return _unready(
-        {"name": name, "error": f"model '{name[:256]}' is {'not ready' if is_known else 'not served'}"},
-        503 if is_known else 404,
-    )
+    # Anyone may ask, so the reply leaves out the cause of a failure.
+    try:
+        await supervisor_of(request).check_ready(name, number)
+    except errors.NotFoundError:
+        return _unready({"name": name, "error": f"model '{name[:256]}' is not served"}, 404)
+    except errors.OpserveError:
+        return _unready({"name": name, "error": f"model '{name[:256]}' is not ready"})
+    return json_response({"name": name, "ready": True})
 
 
 @route("GET", "/v2/devices", Need.API)
 async def devices(request: Request) -> Response:
     """`models` are those open on the device now; others open when they are called."""
-    runtime, totals = runtime_of(request), await _totals(request)
+    supervisor, totals = supervisor_of(request), await _totals(request)
     listed = []
-    for each in runtime.devices:
-        device, worker = each.device, each.main
-        resident = filter(None, map(runtime.executor.catalog.by_key, worker.status.resident))
+    for each in supervisor.devices:
+        device, status = each.device, each.status
+        resident = filter(None, map(supervisor.catalog.by_key, status.resident))
         listed.append(
             {
                 "name": device.name,
-                "provider": worker.status.provider,
-                "pid": worker.child and worker.child.pid,
-                "state": "READY" if worker.is_up else "FAILED" if worker.is_failing else "STARTING",
+                "provider": status.provider,
+                "pid": each.pid,
+                "state": each.state,
                 "queue_depth": sum(handover.waiting[device.name] for handover in totals.handovers),
                 "models": sorted({model.name for model in resident}),
                 "threads": device.threads,
                 "cores": device.cores,
                 "restarts": each.restarts,
                 "busy_seconds": totals.busy_seconds[device.name],
-                "memory_bytes": worker.status.memory_bytes,
-                "memory_total_bytes": worker.status.memory_total_bytes,
-                "memory_budget_bytes": worker.settings.memory_budget_bytes,
-                "utilization": worker.status.utilization,
+                "memory_bytes": status.memory_bytes,
+                "memory_total_bytes": status.memory_total_bytes,
+                "memory_budget_bytes": each.settings.memory_budget_bytes,
+                "utilization": status.utilization,
                 "reduced_precision": device.reduced_precision,
                 "timing": device.timing,
             }
@@ -103,7 +102,7 @@ async def devices(request: Request) -> Response:
 
 @route("GET", "/metrics", Need.API)
 async def metrics(request: Request) -> Response:
-    scrape = Scrape(runtime_of(request), await _totals(request))
+    scrape = Scrape(supervisor_of(request), await _totals(request))
     return await compressed_response(request, scrape.render(), CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -113,5 +112,5 @@ async def model_statistics(request: Request) -> Response:
     totals = await _totals(request)
     name, number = target_of(request) if request.path_params else (None, None)
     return json_response(
-        {"model_stats": statistics(totals, descriptions.served(runtime_of(request), name, number))}
+        {"model_stats": statistics(totals, await descriptions.served(supervisor_of(request), name, number))}
     )

@@ -12,14 +12,14 @@ from opserve.runtime.core.errors import NotFoundError
 from opserve.runtime.core.model import State, StateLink
 from opserve.runtime.core.request import SequenceId
 from opserve.runtime.core.tensors import Shape, StoredTensor, Tensor
-from opserve.runtime.lifecycle.loading import Version
+from opserve.runtime.lifecycle.version import Version
 from opserve.runtime.serving.binding import Binder
 from opserve.runtime.serving.sequences import zeros
 from opserve.service.access import Need
 from opserve.service.http import bodies, decoding, encoding
 from opserve.service.http.bodies import json_response
 from opserve.service.http.routes import strict
-from opserve.service.http.routes.common import Routes, Served, runtime_of
+from opserve.service.http.routes.common import Routes, Served, supervisor_of
 from opserve.service.protocol import reading, writing
 from opserve.service.protocol.request import check_counts
 
@@ -48,7 +48,7 @@ class StateSetting(msgspec.Struct):
 async def state(request: Request, served: Served) -> Response:
     """The setting, and the open sequences."""
     setting, now = served.model.state or State(), time.monotonic()
-    sequences = runtime_of(request).executor.sequences.of(served.base)
+    sequences = supervisor_of(request).sequences.of(served.base)
     return json_response(
         {
             "state": [
@@ -85,16 +85,14 @@ async def set_state(request: Request, served: Served) -> Response:
     setting = msgspec.structs.replace(served.base.state or State(), links=links)
     if body.idle_seconds:
         setting = msgspec.structs.replace(setting, idle_seconds=body.idle_seconds)
-    await runtime_of(request).library.change(served, "state", setting)
+    await supervisor_of(request).settings_editor.change(served, "state", setting)
     return await state(request, served)
 
 
 @route("GET", "M/state/{sequence_id}", Need.ADMIN)
 async def sequence_state(request: Request, served: Served, sequence_id: str) -> Response:
     """A sequence's state, as the inputs of its next step."""
-    sequence = runtime_of(request).executor.sequences.find(
-        served.base.name, _open_id(request, served, sequence_id)
-    )
+    sequence = supervisor_of(request).sequences.find(served.base.name, _open_id(request, served, sequence_id))
     return Response(
         await asyncio.to_thread(encoding.encode_request, sequence.tensors), media_type="application/json"
     )
@@ -102,14 +100,14 @@ async def sequence_state(request: Request, served: Served, sequence_id: str) -> 
 
 @route("DELETE", "M/state/{sequence_id}", Need.ADMIN)
 async def end_sequence(request: Request, served: Served, sequence_id: str) -> Response:
-    await runtime_of(request).executor.sequences.end(served.base.name, _open_id(request, served, sequence_id))
+    await supervisor_of(request).sequences.end(served.base.name, _open_id(request, served, sequence_id))
     return json_response({"ended": sequence_id})
 
 
 def _open_id(request: Request, served: Version, text: str) -> SequenceId:
     """A path cannot say whether an id is a number, so both readings are tried."""
     for sequence_id in (int(text), text) if text.isdecimal() and len(text) <= 20 else (text,):
-        if runtime_of(request).executor.sequences.is_open(served.base.name, sequence_id):
+        if supervisor_of(request).sequences.is_open(served.base.name, sequence_id):
             return sequence_id
     raise NotFoundError(f"model '{served.base.name}' has no open sequence '{text[:256]}'")
 

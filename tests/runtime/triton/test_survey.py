@@ -1,4 +1,4 @@
-from opserve.runtime.lifecycle import unserved
+from opserve.runtime.lifecycle.sources import unserved
 from opserve.runtime.triton.survey import Survey
 
 

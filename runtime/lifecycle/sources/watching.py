@@ -1,4 +1,4 @@
-"""Where a model's files are read from, and whether they stood still meanwhile. Every method may block."""
+"""Watches one model's files, so that no load mixes old and new ones. Every function here may block."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +11,15 @@ from opserve.runtime.triton.repository import Contents, Stamp
 
 
 @dataclass(eq=False)
-class Source:
+class WatchedModel:
     path: Path
-    # Folders that load requests have filled. The first has the config to use; `path` may be one of them.
-    private: tuple[Path, ...] = ()
-    # What loads have read or looked for, external data included.
+    # The working folders that load requests have filled. The first has the config; `path` may be one of them.
+    sent: tuple[Path, ...] = ()
+    # The files that loads have read or looked for, external data included.
     files: frozenset[Path] = field(default_factory=frozenset)
-    # What the last load has read, if it got that far.
+    # The versions and config that the last load found, if it got that far.
     contents: Contents | None = None
+    # The state of the files at the last load, and at the last poll.
     loaded_stamp: Stamp | None = None
     previous_stamp: Stamp | None = None
     is_busy: bool = False
@@ -36,11 +37,11 @@ class Source:
         return repository.stamp(self.path, self.files)
 
     def read(self) -> Contents:
-        return repository.read(self.path, self.private[0] / CONFIG if self.private else None)
+        return repository.read(self.path, self.sent[0] / CONFIG if self.sent else None)
 
-    def begin_load(self, stamp: Stamp, began_ns: int) -> Contents:
+    def begin_load(self, stamp: Stamp | None, began_ns: int) -> Contents:
         """Reads the config, watches the files that it leads to, and checks their checksums."""
-        self.contents, self.loaded_stamp = None, stamp
+        self.contents, self.loaded_stamp = None, self.stamp() if stamp is None else stamp
         self.contents = contents = self.read()
         self.watch(contents.files, began_ns)
         checksums.verify(contents.checksums, self.path if self.path.is_dir() else self.path.parent)

@@ -1,31 +1,32 @@
-"""Keeps the registry in line with the store, which other replicas write to as well."""
+"""Models from the store. The store is polled, because other replicas write to it too."""
 
 import asyncio
 import contextlib
 import logging
+from pathlib import Path
 
 import msgspec
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
-from opserve.runtime.core.bundle import VersionSettings
-from opserve.runtime.files import scratch
-from opserve.runtime.lifecycle.loading import Loader, Version
+from opserve.runtime.core.bundle import Bundle, VersionSettings
+from opserve.runtime.files.scratch import Scratch
+from opserve.runtime.lifecycle.loading import Loader
 from opserve.runtime.lifecycle.registry import Registry
+from opserve.runtime.lifecycle.version import Draft, Version
 from opserve.runtime.store.store import RECORD, SETTING_FIELDS, Listing, Record, Store, StoreDownError, alias
-from opserve.runtime.triton import uploaded
 
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 2.0
 
 
-class StoreSync:
-    def __init__(self, store: Store, registry: Registry, loader: Loader, work: scratch.Scratch) -> None:
+class StoreSource:
+    def __init__(self, store: Store, registry: Registry, loader: Loader, scratch: Scratch) -> None:
         self.is_up = True
-        self._store, self._registry, self._loader, self._scratch = store, registry, loader, work
+        self._store, self._registry, self._loader, self._scratch = store, registry, loader, scratch
         self._listing: Listing = {}
-        # By name: the part of the listing that the registry reflects.
+        # For each model, the part of a listing that the registry was last brought in line with.
         self._applied: Listing = {}
         self._next_listing: asyncio.Task[bool] | None = None
         self._listing_turn = asyncio.Lock()
@@ -33,7 +34,7 @@ class StoreSync:
         self._background = Background()
 
     async def path_settings(self, name: str, number: int, digest: str) -> VersionSettings:
-        """What was set on this version of a model from a PATH, or else on the nearest earlier one."""
+        """Returns the settings of a version from a PATH: its own, or else the nearest earlier version's."""
         settings, listed = VersionSettings(), self._listing.get(alias(name), {})
         for field in SETTING_FIELDS:
             source = max(
@@ -46,7 +47,7 @@ class StoreSync:
         return settings
 
     async def list_store(self) -> bool:
-        """Takes a listing that begins after this call; callers share one. False if the store is down."""
+        """Waits for a listing that begins after this call, shared among callers. Returns `is_up`."""
         self._next_listing = self._next_listing or self._background.start(self._list())
         return await asyncio.shield(self._next_listing)
 
@@ -54,20 +55,21 @@ class StoreSync:
         """Brings every model in line with the store. Returns whether the store answered."""
         if not await self.list_store():
             return False
-        names = {name for name in self._listing if not name.startswith("~")} | self._registry.entries.keys()
+        names = {name for name in self._listing if not name.startswith("~")} | {*self._registry.names()}
         tasks = [task for name in names if (task := self._reconcile_if_changed(name))]
         if wait and tasks:
             await asyncio.wait(tasks)
         return True
 
     async def look_up(self, name: str) -> None:
-        """For a model that this replica has not seen: loads it if another one has stored it."""
+        """Loads a model that this replica has not seen, if another replica has stored it."""
         with contextlib.suppress(TimeoutError):
             if self.is_up and await asyncio.wait_for(self.list_store(), _LOOKUP_SECONDS):
                 await self._reconciled(name)
 
     async def reload(self, name: str) -> None:
-        self._registry.held_back.discard(name)
+        """Loads all stored versions of a model that do not serve, even if it was unloaded on request."""
+        self._registry.allow_load(name)
         if await self.list_store():
             self._applied.pop(name, None)
             await self._reconciled(name)
@@ -76,7 +78,7 @@ class StoreSync:
         await self._background.stop()
 
     async def _reconciled(self, name: str) -> None:
-        for _ in range(2):  # One that is under way may have begun from an older listing.
+        for _ in range(2):  # A task that is already under way may have begun from an older listing.
             if task := self._reconcile_if_changed(name):
                 await asyncio.shield(task)
 
@@ -105,19 +107,17 @@ class StoreSync:
         return self._reconciling.get(name)
 
     async def _reconcile(self, name: str, listed: dict[int, dict[str, str]]) -> None:
-        """Reads what is stored now, so an old listing can never undo a change. Absence unloads nothing."""
+        """Reads the records afresh, so an old listing undoes no change. A missing record unloads nothing."""
         try:
             async with self._registry.lock(name):
                 if self._registry.origin(name) == "path":
-                    for entry in self._registry.versions(name).values():
-                        if version := entry.loaded:
-                            await self._adopt(
-                                version, await self.path_settings(name, entry.number, version.bundle.digest)
-                            )
+                    for version in self._registry.serving(name):
+                        settings = await self.path_settings(name, version.base.version, version.bundle.digest)
+                        await self._adopt(version, settings)
                 else:
                     applied = self._applied.get(name) or {}
                     for number in sorted(listed, reverse=True):
-                        known = self._registry.versions(name).get(number)
+                        known = self._registry.entries(name).get(number)
                         if listed[number] != applied.get(number) or (
                             known and known.failure and self._registry.needs_retry(name)
                         ):
@@ -129,44 +129,44 @@ class StoreSync:
             del self._reconciling[name]
 
     async def _reconcile_version(self, name: str, number: int, kinds: dict[str, str]) -> None:
-        entry = self._registry.versions(name).get(number)
+        entry = self._registry.entries(name).get(number)
         try:
             record = await self._store.record(name, number) if RECORD in kinds else None
             if record is None or record.blob is None:
-                if record and entry:
-                    await self._registry.unload(entry, forget=True)
+                if record:  # A record without a blob marks a deleted version.
+                    await self._registry.remove(name, [number])
                 return
             settings = record.settings
             for field in SETTING_FIELDS:
                 if field in kinds and (saved := await self._store.setting(name, number, field)):
                     settings = msgspec.structs.replace(settings, **{field: getattr(saved.settings, field)})
             if entry and entry.loaded:
-                entry.failure = None
+                self._registry.clear_failure(name, number)
                 await self._adopt(entry.loaded, settings)
-            elif name not in self._registry.held_back:
-                self._registry.announce(name, number, "store")
+            elif not self._registry.is_unloaded(name):
                 await self._load(name, number, record, settings)
         except Exception as error:
-            self._registry.fail(self._registry.announce(name, number, "store"), error)
+            self._registry.fail(name, number, "store", error)
 
     async def _load(self, name: str, number: int, record: Record, settings: VersionSettings) -> None:
-        folder, version = self._scratch.new_folder(), None
-        try:
-            await self._store.download(record, folder / "upload")
-            bundle = await self._loader.unpack(folder / "upload", folder)
-            (folder / "upload").unlink()
-            if bundle.digest != record.digest:
-                raise errors.OpserveError("its file in the store is damaged: the checksum differs")
-            version = await self._loader.prepare(name, number, folder, bundle, settings)
-            version.config = uploaded.as_served(version.config)
-            is_newest = not any(
-                each.loaded and each.number > number for each in self._registry.versions(name).values()
-            )
-            await self._loader.host(version, eager=is_newest)
-        except BaseException:
-            await (self._loader.discard(version) if version else scratch.remove(folder))
-            raise
-        await self._registry.publish(version, "store")
+        with self._registry.loading(name, [number], "store"):
+            try:
+                async with self._scratch.temporary() as folder:
+                    bundle = await self._fetch(record, folder)
+                    is_newest = all(each.base.version < number for each in self._registry.serving(name))
+                    await self._registry.admit(
+                        Draft(name, number, "store", folder, bundle, settings, is_newest)
+                    )
+            except Exception as error:
+                self._registry.fail(name, number, "store", error)
+
+    async def _fetch(self, record: Record, folder: Path) -> Bundle:
+        await self._store.download(record, folder / "upload")
+        bundle = await self._loader.unpack(folder / "upload", folder)
+        (folder / "upload").unlink()
+        if bundle.digest != record.digest:
+            raise errors.OpserveError("its file in the store is damaged: the checksum differs")
+        return bundle
 
     async def _adopt(self, version: Version, settings: VersionSettings) -> None:
         if settings != version.settings:

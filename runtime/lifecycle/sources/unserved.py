@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opserve.runtime.core import names
+from opserve.runtime.lifecycle.sources.watching import WatchedModel
 from opserve.runtime.triton import repository
 from opserve.runtime.triton.repository import Contents
-from opserve.runtime.triton.source import Source
 from opserve.runtime.triton.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _OWN_PATH = "give the file as a PATH of its own"
 
 
 class Notice(NamedTuple):
-    # From its PATH, since clients are not told where the server keeps its files.
+    # The path is relative to its PATH, since clients are not told where the server keeps its files.
     file: str
     reason: str
 
@@ -36,16 +36,16 @@ class Unserved:
         self._survey = Survey(paths, skipped)
 
     def look(self, at_start: bool) -> None:
-        """Call it before looking for models, so that a new model is never taken for a stray file."""
+        """Call this before looking for models, so that a new model is never taken for a stray file."""
         self._survey.advance(_ENTRIES_AT_START if at_start else _ENTRIES_PER_POLL)
 
-    def explain(self, found: Mapping[str, list[str]], sources: Mapping[str, Source]) -> None:
-        """`found` has, by model name, every file or folder that lays claim to it."""
-        claims = {place: name for name, places in found.items() for place in places}
-        served = {file for source in sources.values() for file in source.model_files}
+    def explain(self, places: Mapping[str, list[str]], watched: Mapping[str, WatchedModel]) -> None:
+        """`places` has, by model name, every file or folder that would be served under that name."""
+        claims = {place: name for name, found in places.items() for place in found}
+        served = {file for model in watched.values() for file in model.model_files}
         # A link to a served file, or the file behind a served link, is served too.
         contents = {
-            each[1:] for one in sources.values() for each in one.loaded_stamp or () if each.path in served
+            each[1:] for one in watched.values() for each in one.loaded_stamp or () if each.path in served
         }
         notices: dict[str, Notice] = {}
         for file, root in self._survey.found.items():
@@ -59,7 +59,7 @@ class Unserved:
                     "...", "more files are not served than are listed; use a narrower PATH"
                 )
                 break
-            if notice := self._notice(file, root, claims, sources):
+            if notice := self._notice(file, root, claims, watched):
                 notices[file] = notice
         for file, notice in notices.items():
             if self.notices.get(file) != notice:
@@ -67,13 +67,13 @@ class Unserved:
         self.notices = notices
 
     def _notice(
-        self, file: str, root: Path, claims: Mapping[str, str], sources: Mapping[str, Source]
+        self, file: str, root: Path, claims: Mapping[str, str], watched: Mapping[str, WatchedModel]
     ) -> Notice | None:
         place = file
         while place not in claims and len(place) > len(str(root)):
             place = os.path.dirname(place)
         name, shown = claims.get(place), file.removeprefix(str(root)).lstrip("/") or root.name
-        source = sources.get(name or "")
+        model = watched.get(name or "")
         if os.path.isdir(file):
             reason = "the server's user may not read this folder; change its permissions"
         elif "/." in f"/{shown}":
@@ -85,10 +85,10 @@ class Unserved:
             )
         elif not names.is_printable(name):
             reason = "its name cannot be printed; rename it"
-        elif source is None or str(source.path) != place:
+        elif model is None or str(model.path) != place:
             reason = f"its name is taken by another model called '{name}'; rename one of them"
-        elif source.contents and source.is_up_to_date:
-            reason = _reason_within(Path(file).relative_to(place), source.path, source.contents)
+        elif model.contents and model.is_up_to_date:
+            reason = _reason_within(Path(file).relative_to(place), model.path, model.contents)
         else:
             # The model is about to load, or its own entry in the index says why it cannot.
             return self.notices.get(file)

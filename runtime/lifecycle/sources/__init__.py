@@ -1,0 +1,1 @@
+"""Sources say which versions should be served, and bring their files to the registry."""
