@@ -22,8 +22,9 @@ from opserve.runtime.core.tensors import DTYPES, Array, Shape, Tensor
 from opserve.runtime.engines import cuda_memory
 from opserve.runtime.engines.capturing import CaptureRecord, ReplayChecks
 from opserve.runtime.engines.cuda_memory import GRAPH_BYTES, Slot, aligned
-from opserve.runtime.engines.engine import Engine
-from opserve.runtime.engines.session import CaptureError, DeviceFullError, Session, run_options
+from opserve.runtime.engines.ort import OrtEngine
+from opserve.runtime.engines.failures import CaptureError, DeviceFullError
+from opserve.runtime.engines.session import Session, StopSignal, run_options
 
 log = logging.getLogger(__name__)
 
@@ -55,20 +56,20 @@ class _Graph:
     checks: ReplayChecks
 
 
-class CudaEngine(Engine):
-    """Stages only models whose rows are independent: they alone may be filled, and have known shapes."""
+class CudaEngine(OrtEngine):
+    """Only models with independent rows are staged, since only their batches may be filled with extra rows."""
 
     def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
         model = hosting.model
         self._index = device.index
         # An input with no batch axis may steer the run from the host, and a graph would freeze its value.
         self._may_capture = model.rows.independent and None not in model.rows.input_axes.values()
-        self._record = CaptureRecord(Path(model.path), device.index)
+        self._record = CaptureRecord(Path(hosting.build.path), device.index)
         self._may_capture &= not self._record.has_failed
         self._graphs: dict[Hashable, _Graph] = {}
         self._short_runs: Counter[Hashable] = Counter()
         self._longest = 0
-        # The most input that a short run has had, in rows times length.
+        # The largest input, in rows times length, that has run quickly enough for a graph to pay.
         self._short_size = 0
         self._dtypes = {
             spec.name: DTYPES["FP32" if spec.datatype == "BF16" else spec.datatype] for spec in model.outputs
@@ -82,7 +83,7 @@ class CudaEngine(Engine):
         is_numeric = all(spec.datatype not in ("BYTES", "BF16") for spec in model.inputs)
         self._is_bindable = is_numeric and self._session.is_all_on_device()
 
-    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
+    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_stop: StopSignal | None) -> Session:
         if self._may_capture:
             try:
                 return super().open(hosting, device, profile, enable_cuda_graph=1)
@@ -121,7 +122,7 @@ class CudaEngine(Engine):
         may_replay = self._may_capture and rows * length <= self._short_size
         sizes = self.sizes or (_SIZES if may_replay else ())
         if may_replay and length < self._longest:
-            # Never past a length that has run: the model may have no positions beyond it.
+            # Padding stops at the longest length that has run, since the model may take no longer one.
             length = min(self._longest, length + -length % max(4, 1 << length.bit_length() >> 4))
         place = bisect.bisect_left(sizes, rows)
         return sizes[place] if place < len(sizes) else rows, length
@@ -152,9 +153,9 @@ class CudaEngine(Engine):
         self._memory.slots.reverse()
         return _Staged(slot, feeds, filled_to, length or 1)
 
-    def execute(self, feeds: Any, names: Sequence[str], options: Any) -> dict[str, Array]:
+    def execute(self, feeds: Any, names: Sequence[str], stop: StopSignal | None) -> dict[str, Array]:
         if isinstance(feeds, dict):
-            return super().execute(feeds, names, options)
+            return super().execute(feeds, names, stop)
         staged: _Staged = feeds
         names = [*(names or self._session.output_names), *self._session.flag_names]
         key = (tuple(names), *[array.shape for array in staged.feeds.values()])
@@ -162,9 +163,9 @@ class CudaEngine(Engine):
         try:
             graph = self._graphs.get(key)
             outputs = (
-                self._replay(graph, staged, options)
+                self._replay(graph, staged, stop)
                 if graph
-                else self._run_bound(key, staged, names, options)
+                else self._run_bound(key, staged, names, stop)
             )
         finally:
             staged.slot.wait()
@@ -184,7 +185,7 @@ class CudaEngine(Engine):
         super().close()
 
     def _bind_inputs(self, staged: _Staged, base: int) -> Any:
-        binding = self._session.engine.io_binding()
+        binding = self._session.new_binding()
         for name, array in staged.feeds.items():
             address = base + staged.slot.inputs.offset_of(array)
             binding.bind_input(name, "cuda", self._index, array.dtype.type, array.shape, address)
@@ -201,7 +202,7 @@ class CudaEngine(Engine):
         return arrays
 
     def _run_bound(
-        self, key: Hashable, staged: _Staged, names: Sequence[str], options: Any
+        self, key: Hashable, staged: _Staged, names: Sequence[str], stop: StopSignal | None
     ) -> dict[str, Array]:
         slot = staged.slot
         slot.wait()
@@ -209,7 +210,7 @@ class CudaEngine(Engine):
         for name in names:
             binding.bind_output(name, "cuda", self._index)
         began = time.monotonic()
-        self._session.run_bound(binding, staged.feeds, options)
+        self._session.run_bound(binding, staged.feeds, stop and stop.options)
         is_short = time.monotonic() - began < _GRAPH_BELOW_SECONDS
         values = binding.get_outputs()
         outputs = self._fetch(
@@ -253,7 +254,7 @@ class CudaEngine(Engine):
             self._session.run_bound(graph.binding, staged.feeds, graph.options)
         return graph
 
-    def _replay(self, graph: _Graph, staged: _Staged, options: Any) -> dict[str, Array]:
+    def _replay(self, graph: _Graph, staged: _Staged, stop: StopSignal | None) -> dict[str, Array]:
         staged.slot.upload(self._memory.graph_inputs)
         staged.slot.wait()
         self._session.run_bound(graph.binding, staged.feeds, graph.options)
@@ -261,7 +262,7 @@ class CudaEngine(Engine):
         self._session.check_flags(outputs, staged.feeds)
         if not graph.checks.is_due(staged.feeds):
             return outputs
-        plain = self._session.run(staged.feeds, list(outputs), options)
+        plain = self._session.run(staged.feeds, list(outputs), stop)
         replayed = [Tensor.of(name, self._session.as_array(name, array)) for name, array in outputs.items()]
         if first_difference([Tensor.of(name, plain[name]) for name in outputs], replayed):
             self._forgo_graphs("gave another answer than a plain run")

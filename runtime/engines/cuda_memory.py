@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from opserve.runtime.core.tensors import Array, Shape
-from opserve.runtime.engines.session import DeviceFaultError, DeviceFullError
+from opserve.runtime.engines.failures import DeviceFaultError, DeviceFullError
 
 _ALIGNMENT = 256
 # Runs that a CUDA graph speeds up are small, so every model's graphs share one pair of buffers.
@@ -33,8 +33,8 @@ def aligned(size_bytes: int) -> int:
     return size_bytes + -size_bytes % _ALIGNMENT
 
 
-class Buffer:
-    """Pinned host memory with, for inputs, a twin on the device. It only grows, so reuse costs nothing."""
+class PinnedBuffer:
+    """Pinned host memory. An input buffer has a twin of the same size on the device. It never shrinks."""
 
     def __init__(self, has_twin: bool) -> None:
         self.host = self.device = self._capacity = self.used = 0
@@ -69,7 +69,7 @@ class Slot:
     """The memory of one batch, from its staging until its replies are sent."""
 
     def __init__(self) -> None:
-        self.inputs, self.outputs = Buffer(has_twin=True), Buffer(has_twin=False)
+        self.inputs, self.outputs = PinnedBuffer(has_twin=True), PinnedBuffer(has_twin=False)
         self._stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def upload(self, target: int) -> None:

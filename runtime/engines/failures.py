@@ -1,7 +1,21 @@
-"""What the messages of accelerators' providers mean. The engine gives them all the same few types."""
+"""The failures of accelerators. onnxruntime's exception types do not tell them apart, but its messages do."""
 
 import enum
 import re
+
+from opserve.runtime.core.errors import OpserveError, UnavailableError
+
+
+class DeviceFaultError(OpserveError):
+    """The device's context is spoilt; only a new process can use it again."""
+
+
+class DeviceFullError(UnavailableError):
+    """An accelerator had no memory left for a load or a run. Closing other models may make room."""
+
+
+class CaptureError(DeviceFaultError):
+    """A CUDA graph could not be captured. Outside a capture, it means that a stream is stuck in one."""
 
 
 class Cause(enum.Enum):

@@ -1,5 +1,6 @@
-"""Opens a model on a worker's device, with the engine that suits the device."""
+"""Opens a build with the engine that suits it and the device."""
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -7,45 +8,56 @@ from opserve.runtime.core import errors
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting
 from opserve.runtime.engines.engine import Engine
-from opserve.runtime.engines.session import DeviceFullError
+from opserve.runtime.engines.failures import DeviceFullError
+from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.tensorrt import TensorRtEngine
 
 log = logging.getLogger(__name__)
 
+# Takes the hosting, the device, and whether to profile.
+EngineFactory = Callable[[Hosting, Device, bool], Engine]
 
-def engine_class(device: Device) -> type[Engine]:
-    if device.kind == "tensorrt":
+
+def new_engine(hosting: Hosting, device: Device, profile: bool) -> Engine:
+    return _ENGINES[hosting.build.engine](device.kind)(hosting, device, profile)
+
+
+@functools.cache
+def _onnxruntime_engine(device_kind: str) -> EngineFactory:
+    if device_kind == "tensorrt":
         return TensorRtEngine
-    if device.kind != "cuda":
-        return Engine
+    if device_kind != "cuda":
+        return OrtEngine
     try:
         from opserve.runtime.engines.cuda import CudaEngine
     except ImportError:
-        log.warning(
-            "%s runs untuned, for want of the cuda-bindings package; see opserve install-gpu", device.name
-        )
-        return Engine
+        log.warning("CUDA runs untuned, for want of the cuda-bindings package; see opserve install-gpu")
+        return OrtEngine
     return CudaEngine
 
 
+# By `Build.engine`: a function that imports and returns that engine for a kind of device.
+_ENGINES = {"onnxruntime": _onnxruntime_engine}
+
+
 def open_engine(
-    kind: type[Engine], hosting: Hosting, device: Device, profile: bool, put_back: Callable[[], object]
+    factory: EngineFactory, hosting: Hosting, device: Device, profile: bool, put_back: Callable[[], object]
 ) -> Engine | errors.OpserveError:
-    """`put_back` blocks while the supervisor restores the model's files."""
-    result = _try_opening(kind, hosting, device, profile)
+    """Returns a warm engine, or the failure. `put_back` blocks while the supervisor restores the files."""
+    result = _try_opening(factory, hosting, device, profile)
     if isinstance(result, Engine | DeviceFullError):
         return result
-    # A cleaner may have deleted the files. The profiler needs a file and descriptors, which serving does not.
+    # The second try covers two causes: a cleaner deleted the files, or the profiler cannot write its trace.
     put_back()
-    return _try_opening(kind, hosting, device, False)
+    return _try_opening(factory, hosting, device, False)
 
 
 def _try_opening(
-    kind: type[Engine], hosting: Hosting, device: Device, profile: bool
+    factory: EngineFactory, hosting: Hosting, device: Device, profile: bool
 ) -> Engine | errors.OpserveError:
     """A failure is returned without its tracebacks, which would keep the half-opened model in memory."""
     try:
-        engine = kind(hosting, device, profile)
+        engine = factory(hosting, device, profile)
         engine.warm_up(hosting)
         return engine
     except Exception as error:

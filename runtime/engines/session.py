@@ -1,4 +1,4 @@
-"""The one module that opens onnxruntime models. Imported only in workers and sandboxes."""
+"""Opens and runs a file with onnxruntime. Only workers and sandboxes import this module."""
 
 import contextlib
 import errno
@@ -15,10 +15,10 @@ import onnxruntime as ort
 from opserve.runtime.core.build import Build
 from opserve.runtime.core.copies import INDEX_CHECKS, INDEX_FLAGS, IndexChecks, file_for
 from opserve.runtime.core.device import Device
-from opserve.runtime.core.errors import InvalidError, OpserveError, UnavailableError
+from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.core.tensors import DTYPES, Array, Shape
 from opserve.runtime.core.traces import RunTrace
-from opserve.runtime.engines.failures import Cause, cause_of
+from opserve.runtime.engines.failures import CaptureError, Cause, DeviceFaultError, DeviceFullError, cause_of
 from opserve.runtime.engines.providers import select_provider
 from opserve.runtime.engines.traces import parse_trace
 
@@ -32,18 +32,6 @@ _FOLDERS = re.compile(r"(?<![\w'.])/(?:[^/\s\"']+/)+")
 _shared_arena = False
 
 ort.set_default_logger_severity(_FATAL_ONLY)
-
-
-class DeviceFaultError(OpserveError):
-    """The device's context is spoilt; only a new process can use it again."""
-
-
-class DeviceFullError(UnavailableError):
-    """An accelerator had no memory left for a load or a run. Closing other models may make room."""
-
-
-class CaptureError(DeviceFaultError):
-    """A CUDA graph could not be captured. Outside a capture, it means that a stream is stuck in one."""
 
 
 _DEVICE_ERRORS: dict[Cause, tuple[type[OpserveError], str]] = {
@@ -65,7 +53,7 @@ def explain(error: Exception, folder: Path) -> str:
 
 
 def run_options(graph_id: int = -1) -> Any:
-    """A session with CUDA graphs captures every run that is not told otherwise, as -1 does."""
+    """A session with CUDA graphs captures each run under its `graph_id`. The id -1 prevents that."""
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
@@ -76,6 +64,13 @@ class StopSignal:
 
     def __init__(self) -> None:
         self.options = run_options()
+
+    @classmethod
+    def shrinking(cls, arena: str) -> Self:
+        """A signal whose runs also shrink a memory arena. onnxruntime only does that at the end of a run."""
+        stop = cls()
+        stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+        return stop
 
     @property
     def is_set(self) -> bool:
@@ -141,7 +136,7 @@ class Session:
                 self._trace = _open_trace(Path(folder))
         if self.provider not in self.engine.get_providers():
             raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
-        # The wrapper around this only repeats checks that the engine makes, at half the cost of a small run.
+        # The public `run` only repeats checks that the C++ side makes, and adds half the time of a small run.
         self._run = self.engine._sess.run
         self.inputs = _declared(self.engine.get_inputs())
         # These inputs have a default value in the file.
@@ -182,7 +177,7 @@ class Session:
         )
 
     def run(
-        self, feeds: dict[str, Array], names: Sequence[str] | None = None, options: Any = None
+        self, feeds: dict[str, Array], names: Sequence[str] | None = None, stop: StopSignal | None = None
     ) -> dict[str, Array]:
         """The outputs by name; an optional output with no value is left out."""
         names = names or self.output_names
@@ -194,7 +189,7 @@ class Session:
                 name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()
             }
         try:
-            results = self._run(names, values, getattr(options, "options", options) or run_options())
+            results = self._run(names, values, getattr(stop, "options", stop) or run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
         outputs = dict(zip(names, results, strict=False))
@@ -203,6 +198,9 @@ class Session:
         if self._gives_plain_tensors:
             return outputs
         return {name: self.as_array(name, result) for name, result in outputs.items() if result is not None}
+
+    def new_binding(self) -> Any:
+        return self.engine.io_binding()
 
     def run_bound(self, binding: Any, feeds: dict[str, Array], options: Any) -> None:
         """`feeds` are what was bound, for the message of a failure."""
@@ -255,7 +253,7 @@ class Session:
 
     def _too_long(self, feeds: dict[str, Array]) -> str:
         """The start of a message, if an input is longer than the model takes."""
-        for each in self.engine.get_inputs() if self._max_length else ():
+        for each in self.inputs if self._max_length else ():
             shape = feeds[each.name].shape if each.name in feeds else ()
             # The length follows the batch axis, if there is one.
             for axis, length in list(enumerate(shape))[:2][-1:]:
@@ -281,6 +279,10 @@ class Session:
         with self._trace as trace:
             self._trace = None
             return trace.read()
+
+    def abandon_profiling(self) -> None:
+        """Stops the profiler without reading its trace. Safe during a run on another thread."""
+        self.engine.end_profiling()
 
     def traces(
         self, rows: Sequence[int | None], input_shapes: Sequence[dict[str, Shape]] = ()

@@ -11,15 +11,16 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting
 from opserve.runtime.core.tensors import Array, Shape
-from opserve.runtime.engines.engine import Engine
-from opserve.runtime.engines.session import DeviceFullError, Session
+from opserve.runtime.engines.ort import OrtEngine
+from opserve.runtime.engines.failures import DeviceFullError
+from opserve.runtime.engines.session import Session, StopSignal
 
-BUILD_SECONDS = 600.0
-# Loading builds for batches of up to this many rows, and merging then stays within them.
-BUILT_ROWS = 32
+COMPILE_SECONDS = 600.0
+# Loading compiles for batches of up to this many rows, and merging then stays within them.
+COMPILED_ROWS = 32
 
 
-class BuiltShapes:
+class CompiledShapes:
     """The smallest and largest size that each axis of each input has run with."""
 
     def __init__(self) -> None:
@@ -45,7 +46,7 @@ def cache_options(model: Path, device: Device) -> dict[str, Any]:
     folder = str(model.with_name(f"tensorrt-{device.index}{SERVED_SUFFIX}"))
     try:
         Path(folder).mkdir(exist_ok=True)
-    except OSError:  # On a full disk the model still opens, and builds anew.
+    except OSError:  # On a full disk the model still opens, and is compiled anew.
         return {}
     return {
         "trt_engine_cache_enable": True,
@@ -55,25 +56,25 @@ def cache_options(model: Path, device: Device) -> dict[str, Any]:
     }
 
 
-class TensorRtEngine(Engine):
+class TensorRtEngine(OrtEngine):
     def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
-        self._built = BuiltShapes()
+        self._compiled = CompiledShapes()
         super().__init__(hosting, device, profile)
 
     def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
-        caches = cache_options(Path(hosting.model.path), device)
+        caches = cache_options(Path(hosting.build.path), device)
         return super().open(hosting, device, profile, **caches)
 
     def warm_up(self, hosting: Hosting) -> None:
-        """Runs the smallest and the largest batch, so that no batch between them causes a build."""
+        """Runs the smallest and the largest batch, so that no batch between them needs compiling."""
         super().warm_up(hosting)
         plan = hosting.model.rows
         if not (hosting.warm_up and self.row_seconds and plan.independent) or plan.fixed_rows:
             return
         row = merging.take_rows(plan, {each.name: each.array() for each in hosting.warm_up}, 0, 1)
-        began, most = time.monotonic(), hosting.model.batching.max_batch_size or BUILT_ROWS
+        began, most = time.monotonic(), hosting.model.batching.max_batch_size or COMPILED_ROWS
         try:
-            for size in (1, most, most):  # The last run builds nothing, so its time is the model's own.
+            for size in (1, most, most):  # The last run compiles nothing, so its time is the model's own.
                 feeds, started = merging.merge(plan, [row], None, size), time.monotonic()
                 self.run(feeds)
         except (InvalidError, DeviceFullError):
@@ -82,9 +83,9 @@ class TensorRtEngine(Engine):
         self.sizes = tuple(range(1, most + 1))
         self.opened.warm_up_seconds += time.monotonic() - began
 
-    def execute(self, feeds: Any, names: Sequence[str], options: Any) -> dict[str, Array]:
+    def execute(self, feeds: Any, names: Sequence[str], stop: StopSignal | None) -> dict[str, Array]:
         shapes = {name: array.shape for name, array in feeds.items()}
-        self.extra_seconds = 0.0 if self._built.covers(shapes) else BUILD_SECONDS
-        outputs = super().execute(feeds, names, options)
-        self._built.add(shapes)
+        self.extra_seconds = 0.0 if self._compiled.covers(shapes) else COMPILE_SECONDS
+        outputs = super().execute(feeds, names, stop)
+        self._compiled.add(shapes)
         return outputs

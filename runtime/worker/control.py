@@ -10,19 +10,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any, TypeVar
-
-import numpy as np
-from onnxruntime.datasets import get_example
+from typing import TypeVar
 
 from opserve.runtime.core import host
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
-from opserve.runtime.engines import gauges, session
+from opserve.runtime.engines import gauges
+from opserve.runtime.engines.probe import Probe
 from opserve.runtime.ipc.peer import Peer
-from opserve.runtime.worker.supervisor import Supervisor
+from opserve.runtime.worker.supervisor import SupervisorClient
 from opserve.runtime.worker.worker import Worker
 
 T = TypeVar("T")
@@ -34,7 +31,7 @@ _SHRINK_AFTER_IDLE_SECONDS = 2.0
 def main(connection: socket.socket, listener: socket.socket) -> None:
     logging.basicConfig(level=logging.WARNING, format="worker: %(message)s")
     started: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-    control = Control(listener, started)
+    control = WorkerControl(listener, started)
     threading.Thread(
         target=asyncio.run, args=[control.listen(connection)], name="control", daemon=True
     ).start()
@@ -47,7 +44,7 @@ def main(connection: socket.socket, listener: socket.socket) -> None:
     os._exit(1)  # Other threads may be inside the engine, and would hold up an orderly exit.
 
 
-class Control(WorkerCalls):
+class WorkerControl(WorkerCalls):
     """Runs on a thread of its own, so that it answers while the device is busy."""
 
     def __init__(self, listener: socket.socket, started: queue.SimpleQueue[Worker]) -> None:
@@ -68,13 +65,10 @@ class Control(WorkerCalls):
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), device.cores)
         if device.is_accelerator:
-            sys.setswitchinterval(
-                0.0002
-            )  # The device idles for as long as its thread waits for the interpreter.
-        session.share_arena(settings.memory_limit_bytes)
-        self._probe = session.Session(Path(get_example("sigmoid.onnx")), device.with_one_thread())
-        self._run_probe(None)
-        self._worker = Worker(settings, self._listener, Supervisor(self._supervisor))
+            # The device idles for as long as its thread waits for the interpreter's lock.
+            sys.setswitchinterval(0.0002)
+        self._probe = Probe(device, settings.memory_limit_bytes)
+        self._worker = Worker(settings, self._listener, SupervisorClient(self._supervisor))
         for hosting in hostings:
             self._worker.host(hosting, make_room=False)
         self._started.put(self._worker)
@@ -118,15 +112,9 @@ class Control(WorkerCalls):
         worker = self._worker
         worker.tidy()
         if self._shrunk_at < worker.active_at < time.monotonic() - _SHRINK_AFTER_IDLE_SECONDS:
-            # An arena keeps its peak until a run asks it to shrink. It is shared, so any model's run will do.
             self._shrunk_at = time.monotonic()
             worker.residency.shrink_arenas()
-            options = session.run_options()
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-            worker.runner.perform(lambda: self._run_probe(options))
-
-    def _run_probe(self, options: Any) -> None:
-        self._probe.run({"x": np.zeros((3, 4, 5), np.float32)}, None, options)
+            worker.runner.perform(self._probe.shrink_arena)
 
     async def _on_loop(self, function: Callable[[], T]) -> T:
         future: Future[T] = Future()

@@ -1,22 +1,21 @@
-"""Which of a worker's models are open: opening them on demand, and closing others to keep the budget."""
+"""Decides which builds a worker has open. It opens them on demand, and closes others to keep the budget."""
 
 import functools
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from opserve.runtime.core import errors, host
+from opserve.runtime.core import errors
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting, Opened, WorkerSettings
 from opserve.runtime.engines.engine import Engine
-from opserve.runtime.engines.opening import engine_class, open_engine
-from opserve.runtime.engines.session import DeviceFullError
+from opserve.runtime.engines.failures import DeviceFullError
 from opserve.runtime.worker.hosted import Hosted
+from opserve.runtime.worker.loader import EngineLoader
 from opserve.runtime.worker.runner import Runner
-from opserve.runtime.worker.supervisor import Supervisor
+from opserve.runtime.worker.supervisor import SupervisorClient
 from opserve.runtime.worker.threads import Threads
 
 log = logging.getLogger(__name__)
@@ -28,12 +27,16 @@ _SESSION_BYTES = 256 << 10
 _SPARE_IDLE_SECONDS = 0.5
 # How long the main worker waits for lent room to come back, before it opens one model regardless.
 LOAN_SECONDS = 5.0
-# A second copy of a model, which is no necessity, only displaces models that have been idle for this long.
+# A copy that is opened for profiling or for threads only displaces models that have been idle for this long.
 _STALE_SECONDS = 60.0
 
 
 def _cost(models: Iterable[Hosted]) -> int:
-    return sum(each.hosting.model.size_bytes + _SESSION_BYTES for each in models)
+    return sum(_cost_of(each.hosting) for each in models)
+
+
+def _cost_of(hosting: Hosting) -> int:
+    return hosting.build.size_bytes + _SESSION_BYTES
 
 
 def _is_busy(hosted: Hosted) -> bool:
@@ -42,57 +45,92 @@ def _is_busy(hosted: Hosted) -> bool:
 
 @dataclass(slots=True)
 class _Demand:
-    """A model that is to be opened, for these loads or for the requests in its queue."""
+    """A model that is to be opened, for callers of `host` or for the requests in its queue."""
 
     loads: list[Future[Opened]] = field(default_factory=list)
-    # The budget had room at the last try, but the device did not.
+    # For a swap: the hosting with the new build. It takes effect only once that build is open.
+    successor: Hosting | None = None
+    # At the last try the budget had room, but the device did not.
     found_device_full: bool = False
+
+    def add_load(self) -> Future[Opened]:
+        self.loads.append(load := Future[Opened]())
+        load.set_running_or_notify_cancel()  # Whoever waits for the load cannot cancel it.
+        return load
+
+    def succeed(self, opened: Opened) -> None:
+        for load in self.loads:
+            load.set_result(opened)
+
+    def fail(self, error: errors.OpserveError) -> None:
+        for load in self.loads:
+            load.set_exception(error)
 
 
 class Residency:
-    """Every method runs on the worker's loop. Sessions open on a thread, so that the device keeps serving."""
+    """Every method runs on the worker's loop. Only one build opens at a time."""
 
     def __init__(
         self,
         settings: WorkerSettings,
         runner: Runner,
         failed: Callable[[Hosted, errors.OpserveError], None],
-        supervisor: Supervisor,
+        supervisor: SupervisorClient,
     ) -> None:
         self.models: dict[int, Hosted] = {}
         self.threads = Threads()
         self.after_opening: Callable[[], None] = lambda: None
         self._settings, self._runner, self._failed, self._supervisor = settings, runner, failed, supervisor
-        self._engine_class = engine_class(settings.device)
-        # One thread: onnxruntime can race when sessions are created side by side.
-        self._loader = ThreadPoolExecutor(1, "loader")
-        self._loader.submit(int)  # Starts the thread now; later the system may have none left.
+        self.loader = EngineLoader(runner, supervisor)
         self._wanted: dict[Hosted, _Demand] = {}
         self._shrunk_at = 0.0
-        self._opening: Hosted | None = None
-        # The latest closing on the device's thread, if the allocator has not been trimmed since.
-        self._closed: threading.Event | None = None
-        # The keys of the models that the spare holds, as last agreed; and the main worker's unmet loans.
+        self._opening: Hosting | None = None
+        # The keys of the models that the spare worker holds, as last agreed between the two workers.
         self._lent: Sequence[int] = settings.lent
         self._lent_at = time.monotonic()
+        # In the main worker: the spare's requests for room that have not been met yet.
         self._loans: list[Future[None]] = []
 
     def open_models(self) -> list[Hosted]:
         return [each for each in self.models.values() if each.engine]
 
     def has_room(self, hosted: Hosted) -> bool:
-        return self._excess([*self._wanted.keys() - {hosted, self._opening}, hosted]) <= 0
+        """Whether the budget holds this model too, once all those that are wanted have opened."""
+        opening = self._opening and self.models.get(self._opening.model.key)
+        return self._excess([*self._wanted.keys() - {hosted, opening}, hosted]) <= 0
+
+    def update(self, hosted: Hosted, hosting: Hosting) -> Future[Opened] | None:
+        """Applies new settings. For a new build, returns the swap, which ends when that build serves.
+
+        The old build serves until then, and goes on if the new one fails to open. Where the budget cannot
+        hold both, the old build closes first and requests wait.
+        """
+        demand = self._wanted.get(hosted)
+        if demand and demand.successor and demand.successor.build != hosting.build:
+            del self._wanted[hosted]
+            demand.fail(errors.ConflictError("another build was chosen while this one was opening"))
+            self._reopen_if_needed(hosted)
+        is_new = hosting.build != hosted.hosting.build
+        if is_new and not self._is_main:
+            self._close(hosted)  # The spare has borrowed room for only one build of each model.
+        if not (is_new and (hosting.eager or hosted.engine or hosted in self._wanted)):
+            hosted.update(hosting)
+            self.advance()
+            return None
+        demand = self._wanted.setdefault(hosted, _Demand())
+        demand.successor, swap = hosting, demand.add_load()
+        self.advance()
+        return swap
 
     def want(self, hosted: Hosted) -> Future[Opened]:
         """Opens the model as soon as there is room for it."""
-        future: Future[Opened] = Future()
-        future.set_running_or_notify_cancel()  # Whoever waits for it cannot cancel it.
         if hosted.engine:
-            future.set_result(hosted.engine.opened)
+            load = Future[Opened]()
+            load.set_result(hosted.engine.opened)
         else:
-            self._wanted.setdefault(hosted, _Demand()).loads.append(future)
+            load = self._wanted.setdefault(hosted, _Demand()).add_load()
             self.advance()
-        return future
+        return load
 
     def need(self, hosted: Hosted) -> None:
         """Opens the model for the requests in its queue, unless they have left by then."""
@@ -118,9 +156,9 @@ class Residency:
         if self._loans:
             if self._lent and not self._make_room([]):
                 return
-            self._release_memory()
+            self.loader.release_memory()
             while self._loans:
-                self._loader.submit(self._loans.pop().set_result, None)
+                self.loader.perform(functools.partial(self._loans.pop().set_result, None))
         for hosted, demand in list(self._wanted.items()):
             if not (demand.loads or hosted.queue.active):
                 del self._wanted[hosted]
@@ -128,7 +166,7 @@ class Residency:
             is_loan_due = self._is_main and self._lent and time.monotonic() - self._lent_at < LOAN_SECONDS
             has_room = self._make_room([hosted], demand.found_device_full)
             if has_room and not (is_loan_due and self._excess([hosted]) > 0):
-                self._open(hosted, None)
+                self._open(hosted)
             return
 
     def open_beside(self, hosted: Hosted, now: float) -> Future[Opened] | None:
@@ -140,9 +178,8 @@ class Residency:
             return None
         while self._excess([hosted]) > 0:
             self._close(stale.pop(0))
-        copy: Future[Opened] = Future()
-        self._open(hosted, copy)
-        return copy
+        self._open(hosted, copy := _Demand())
+        return copy.add_load()
 
     def evict_one_idle(self) -> bool:
         """Closes the model that has been idle longest, if there is one."""
@@ -151,7 +188,7 @@ class Residency:
         return bool(idle)
 
     def shrink_arenas(self) -> None:
-        """On a card each model has an arena of its own, which keeps the peak of its runs."""
+        """Frees working memory on a card, where each model's own arena keeps the size of its largest run."""
         if self._settings.device.is_nvidia:
             since, self._shrunk_at = self._shrunk_at, time.monotonic()
             for hosted in self.open_models():
@@ -162,8 +199,8 @@ class Residency:
         hosted = self.models.pop(key, None)
         if hosted:
             self._close(hosted)
-            for load in self._wanted.pop(hosted, _Demand()).loads:
-                load.set_exception(errors.UnavailableError("the model was unloaded while it was loading"))
+            gone = errors.UnavailableError("the model was unloaded while it was loading")
+            self._wanted.pop(hosted, _Demand()).fail(gone)
             self.advance()
         return hosted
 
@@ -172,18 +209,23 @@ class Residency:
         if not (self._wanted or self._opening):
             self._give_back_loans(now)
             self._adjust_threads(now)
-        self._release_memory()
+        self.loader.release_memory()
         self.advance()
 
     @property
     def _is_main(self) -> bool:
         return not self._settings.is_spare
 
+    def _to_open(self, hosted: Hosted) -> Hosting:
+        demand = self._wanted.get(hosted)
+        return demand.successor if demand and demand.successor else hosted.hosting
+
     def _excess(self, added: Sequence[Hosted]) -> int:
         """By how many bytes the budget would be passed if these models were opened too."""
-        lent = [self.models.get(key) for key in self._lent if self._is_main]
-        taken = filter(None, [*self.open_models(), self._opening, *lent, *added])
-        return _cost(taken) - self._settings.memory_budget_bytes
+        lent = filter(None, [self.models.get(key) for key in self._lent if self._is_main])
+        coming = filter(None, [self._opening, *map(self._to_open, added)])
+        taken = _cost([*self.open_models(), *lent]) + sum(map(_cost_of, coming))
+        return taken - self._settings.memory_budget_bytes
 
     def _idle(self) -> list[Hosted]:
         return sorted(
@@ -191,17 +233,19 @@ class Residency:
         )
 
     def _make_room(self, added: Sequence[Hosted], one_at_least: bool = False) -> bool:
-        """Closes models until `added` fits or none is open. False if a model must have its first run."""
+        """Closes models until `added` fits or none is open. False if a busy model must first have one run."""
         excess = self._excess(added)
-        # Idle models go first. If all are busy, one that has had a run gives way, and queues again.
-        for victim in sorted(self.open_models(), key=lambda each: (_is_busy(each), each.used_at)):
+        # Idle models close first, then a build that is being replaced, and then busy models, which queue again.
+        for victim in sorted(
+            self.open_models(), key=lambda each: (1 if each in added else 2 * _is_busy(each), each.used_at)
+        ):
             if (excess > 0 or one_at_least) and not (_is_busy(victim) and victim.is_fresh):
                 excess, one_at_least = excess - _cost([victim]), False
                 self._close(victim)
         return (excess <= 0 and not one_at_least) or not self.open_models()
 
     def _is_budget_short(self, keys: Sequence[int]) -> bool:
-        """For the spare: whether the main worker could lack room while these models are held here."""
+        """Whether the main worker could lack room while the spare holds these models."""
         held = filter(None, map(self.models.get, keys))
         return _cost([*self.models.values(), *held]) > self._settings.memory_budget_bytes
 
@@ -215,12 +259,12 @@ class Residency:
         self._agree_on_loan(self.open_models())
 
     def _agree_on_loan(self, held: Sequence[Hosted]) -> None:
-        """For the spare. The loader tells the main worker, after the closings and before the next opening."""
+        """Tells the main worker what the spare holds, after earlier closings and before the next opening."""
         keys = sorted({each.hosting.model.key for each in held})
         if keys != self._lent:
             self._lent, must_wait = keys, self._is_budget_short(keys)
-            self._release_memory()
-            self._loader.submit(lambda: wait([self._supervisor.borrow(keys)], None if must_wait else 0))
+            self.loader.release_memory()
+            self.loader.perform(lambda: wait([self._supervisor.borrow(keys)], None if must_wait else 0))
 
     def _adjust_threads(self, now: float) -> None:
         hosted = self.threads.next_to_reopen(now) if self._settings.device.threads > 1 else None
@@ -230,84 +274,75 @@ class Residency:
 
     def _close(self, hosted: Hosted) -> None:
         if engine := hosted.engine:
-            self._dispose(engine)
+            self.loader.close(engine)
             hosted.use(None)
             self.threads.holders.discard(hosted)
-            if hosted.queue.active and hosted.hosting.model.key in self.models:
-                self._wanted.setdefault(hosted, _Demand())
+            self._reopen_if_needed(hosted)
 
-    def _dispose(self, engine: Engine) -> None:
-        closed = self._closed = threading.Event()
-        # On the device's own thread, behind the runs that still use it.
-        self._runner.run(lambda _: engine.close(), {}, lambda _: closed.set())
+    def _reopen_if_needed(self, hosted: Hosted) -> None:
+        if hosted.engine is None and hosted.queue.active and hosted.hosting.model.key in self.models:
+            self._wanted.setdefault(hosted, _Demand())
 
-    def _release_memory(self) -> None:
-        """Whatever the loader is given after this finds the closed models' memory free."""
-        if closed := self._closed:
-            self._closed = None
-            self._loader.submit(closed.wait)
-            self._loader.submit(host.release_freed_memory)
-
-    def _open(self, hosted: Hosted, copy: Future[Opened] | None) -> None:
-        self._opening = hosted
+    def _open(self, hosted: Hosted, copy: _Demand | None = None) -> None:
+        hosting = self._opening = self._to_open(hosted)
         if not self._is_main:
             self._agree_on_loan([*self.open_models(), hosted])
-        elif self._closed:
-            self._loader.submit(self._closed.wait)
-        now, interval = time.monotonic(), self._settings.profile_interval_seconds
-        profile = bool(interval) and (not hosted.sampled_at or now - hosted.sampled_at >= interval)
+        interval = self._settings.profile_interval_seconds
+        is_unsampled = not hosted.sampled_at or hosting is not hosted.hosting
+        profile = bool(interval) and (is_unsampled or time.monotonic() - hosted.sampled_at >= interval)
         device = self._settings.device
         if device.threads > 1 and not self.threads.are_due_to(hosted):
             device = device.with_one_thread()
-        self._loader.submit(self._build, hosted, hosted.hosting, device, profile, copy)
-
-    def _build(
-        self, hosted: Hosted, hosting: Hosting, device: Device, profile: bool, copy: Future[Opened] | None
-    ) -> None:
-        """Runs on the loader's thread."""
-        put_back = functools.partial(self._supervisor.put_back, hosting.model.key)
-        result = open_engine(self._engine_class, hosting, device, profile, lambda: wait([put_back()]))
-        self._runner.post(functools.partial(self._opened, hosted, device, result, copy))
+        self.loader.open(hosting, device, profile, functools.partial(self._opened, hosted, device, copy))
 
     def _opened(
-        self,
-        hosted: Hosted,
-        device: Device,
-        result: Engine | errors.OpserveError,
-        copy: Future[Opened] | None,
+        self, hosted: Hosted, device: Device, copy: _Demand | None, result: Engine | errors.OpserveError
     ) -> None:
-        self._opening = None
-        if isinstance(result, DeviceFullError) and hosted in self._wanted and self.open_models():
-            self._wanted[hosted].found_device_full = True
-            self.shrink_arenas()
-            demand = None
+        hosting, self._opening = self._opening, None
+        assert hosting is not None
+        is_current = hosting.build == self._to_open(hosted).build
+        if not (is_current and (hosted.engine or hosted in self._wanted)):
+            # The model was dropped, evicted or given another build while this one opened.
+            if isinstance(result, Engine):
+                self.loader.close(result)
+        elif isinstance(result, Engine):
+            self._use(hosted, result, device)
         else:
-            demand = self._wanted.pop(hosted, None)
-        loads = [*(demand.loads if demand else ()), *filter(None, [copy])]
-        if isinstance(result, errors.OpserveError):
-            if demand:
-                # The requests are not at fault, whatever is wrong with the model.
-                self._failed(hosted, errors.UnavailableError(str(result)))
-            if copy:
-                log.warning("%s could not be opened again: %s", hosted.hosting.model.title, result)
-                hosted.sampled_at = time.monotonic()
-                self.threads.forget_runs(hosted)
-            for load in loads:
-                load.set_exception(result)
-        else:
-            if demand or hosted.engine:
-                self._use(hosted, result, device)
-            else:  # Dropped or evicted while it opened.
-                self._dispose(result)
-            for load in loads:
-                load.set_result(result.opened)
+            self._handle_failure(hosted, result)
+        if copy and isinstance(result, Engine):
+            copy.succeed(result.opened)
+        elif copy and isinstance(result, errors.OpserveError):
+            log.warning("%s could not be opened again: %s", hosting.model.title, result)
+            hosted.sampled_at = time.monotonic()
+            self.threads.forget_runs(hosted)
+            copy.fail(result)
         self.advance()
 
     def _use(self, hosted: Hosted, engine: Engine, device: Device) -> None:
+        demand = self._wanted.pop(hosted, _Demand())
         if hosted.engine:
-            self._dispose(hosted.engine)
+            self.loader.close(hosted.engine)
+        if demand.successor:
+            hosted.update(demand.successor)
+            hosted.sampled_at = 0.0
         hosted.use(engine)
         hosted.used_at = hosted.opened_at = time.monotonic()
         if device.threads > 1:
             self.threads.holders.add(hosted)
         self.after_opening()
+        demand.succeed(engine.opened)
+
+    def _handle_failure(self, hosted: Hosted, error: errors.OpserveError) -> None:
+        if hosted not in self._wanted:
+            return
+        if isinstance(error, DeviceFullError) and self.open_models():
+            self._wanted[hosted].found_device_full = True
+            self.shrink_arenas()
+            return
+        demand = self._wanted.pop(hosted)
+        if demand.successor:
+            self._reopen_if_needed(hosted)
+        else:
+            # The requests are not at fault, whatever is wrong with the model.
+            self._failed(hosted, errors.UnavailableError(str(error)))
+        demand.fail(error)

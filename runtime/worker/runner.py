@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
 from opserve.runtime.core import errors
 from opserve.runtime.core.messages import WorkerSettings
-from opserve.runtime.engines.session import DeviceFaultError, run_options
+from opserve.runtime.engines.failures import DeviceFaultError
+from opserve.runtime.engines.session import StopSignal
 from opserve.runtime.ipc.arena import Arena
 
 T = TypeVar("T")
@@ -28,9 +29,9 @@ class Outcome(msgspec.Struct, Generic[T]):
 
 
 class Runner:
-    """On a CPU, runs inline: a second thread would only take turns with the first.
+    """On a CPU, runs happen on the worker's loop, since a second thread would only take turns with it.
 
-    On an accelerator, runs on one fixed thread, so that the worker's loop can stage the next batch meanwhile.
+    On an accelerator they happen on one fixed thread, so that the loop can stage the next batch meanwhile.
     """
 
     def __init__(self, settings: WorkerSettings) -> None:
@@ -38,9 +39,9 @@ class Runner:
         self._thread = ThreadPoolExecutor(1, "device") if settings.device.is_accelerator else None
         if self._thread:
             self._thread.submit(int)  # Starts the thread now; later the system may have none left.
-        self._options = run_options()
-        self._is_terminated = False
-        self._current: tuple[float, Any, dict[Arena, list[int]]] | None = None
+        self._stop = StopSignal()
+        self._has_stopped_a_run = False
+        self._current: tuple[float, StopSignal, dict[Arena, list[int]]] | None = None
         self._posted: deque[Callable[[], object]] = deque()
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
 
@@ -49,7 +50,7 @@ class Runner:
         return self._current is not None
 
     def post(self, callback: Callable[[], object]) -> None:
-        """From any thread: has the worker's loop call `callback`."""
+        """Has the worker's loop call `callback`. Safe from any thread."""
         self._posted.append(callback)
         os.eventfd_write(self.wakeup, 1)
 
@@ -60,11 +61,11 @@ class Runner:
             self._posted.popleft()()
 
     def run(
-        self, work: Callable[[Any], T], jobs: dict[Arena, list[int]], then: Callable[[Outcome[T]], object]
+        self, work: Callable[[StopSignal], T], jobs: dict[Arena, list[int]], then: Callable[[Outcome[T]], object]
     ) -> None:
-        """Calls `work` with the engine's run options, then `then` on the worker's loop.
+        """Calls `work` with the signal that stops an overdue run, and then `then` on the worker's loop.
 
-        The ids in `jobs` stand on their arenas' boards for as long as it runs.
+        While `work` runs, the ids in `jobs` are posted in their arenas, so that a crash shows what was running.
         """
         if self._thread is None:
             then(self._guarded(work, jobs))
@@ -78,33 +79,34 @@ class Runner:
     def watch(self, extra_seconds: float = 0.0) -> None:
         """Called a few times a second from another thread. `extra_seconds` extends this run's timeout."""
         if current := self._current:
-            started, options, jobs = current
+            started, stop, jobs = current
             overdue = time.monotonic() - started - self._timeout_seconds - extra_seconds
             if overdue > 0:
-                self._is_terminated = options.terminate = True
+                stop.set()
+                self._has_stopped_a_run = True
             if overdue > _GRACE_SECONDS:
-                # Each HTTP process sees only its own jobs, and must not blame one that had company.
+                # Each HTTP process sees only its own jobs, and must not blame one that shared its batch.
                 if sum(map(len, jobs.values())) == 1:
                     next(iter(jobs)).post_overdue()
                 os._exit(1)
 
-    def _guarded(self, work: Callable[[Any], T], jobs: dict[Arena, list[int]]) -> Outcome[T]:
-        if self._is_terminated:
-            self._is_terminated, self._options = False, run_options()
+    def _guarded(self, work: Callable[[StopSignal], T], jobs: dict[Arena, list[int]]) -> Outcome[T]:
+        if self._has_stopped_a_run:
+            self._has_stopped_a_run, self._stop = False, StopSignal()
         for arena, ids in jobs.items():
             arena.post_running(ids)
         value: T | errors.OpserveError
         started = time.monotonic()
-        self._current = started, self._options, jobs
+        self._current = started, self._stop, jobs
         try:
-            value = work(self._options)
+            value = work(self._stop)
         except DeviceFaultError as fault:
-            # The jobs stay on the board, so that this counts as their crash.
+            # The jobs stay posted as running, so they are the suspects of this crash.
             os.write(2, f"the device failed: {fault}\n".encode())
             os._exit(1)
         except Exception as error:
             value = errors.as_failure(error).with_traceback(None)
-            if self._options.terminate:
+            if self._stop.is_set:
                 value = errors.overdue(self._timeout_seconds)
         self._current = None
         for arena in jobs:

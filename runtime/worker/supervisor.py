@@ -9,7 +9,7 @@ from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.ipc.peer import Peer
 
 
-class Supervisor:
+class SupervisorClient:
     """Made on the control thread, whose event loop carries the calls. `SupervisorCalls` describes them."""
 
     def __init__(self, peer: Peer[SupervisorCalls]) -> None:

@@ -1,6 +1,6 @@
 """Which of a worker's models are opened with threads of their own.
 
-Each onnxruntime session starts its own threads. Its global pool is no way out: that pool spins for tens of
+Each onnxruntime session starts its own threads. Its global pool cannot be used instead: it spins for tens of
 milliseconds after every run, and allows no single-threaded session beside it.
 """
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from opserve.runtime.worker.hosted import Hosted
 
-# Threads gain a shorter run next to nothing.
+# Runs shorter than this gain almost nothing from threads.
 LONG_RUN_SECONDS = 0.001
-# This many models get threads unasked. Small ones, which seldom need them, take half the places at most.
+# This many models get threads when they open. Small models seldom need them, so they get at most half.
 FREE_PLACES = 32
 _SMALL_BYTES = 2 << 20
 # Any other model gets them once its long runs add up to this, and keeps them while such runs go on.
@@ -25,7 +25,7 @@ class _LongRuns:
 
 
 class Threads:
-    """Only decides. The number of threads follows the models in heavy use, not the models that are open."""
+    """Decides which models have threads, so that idle models hold few. `Residency` does the reopening."""
 
     def __init__(self) -> None:
         self.holders: set[Hosted] = set()
@@ -41,7 +41,7 @@ class Threads:
 
     def are_due_to(self, hosted: Hosted) -> bool:
         """Whether the model should be opened with threads."""
-        places = FREE_PLACES // 2 if hosted.hosting.model.size_bytes < _SMALL_BYTES else FREE_PLACES
+        places = FREE_PLACES // 2 if hosted.hosting.build.size_bytes < _SMALL_BYTES else FREE_PLACES
         return hosted in self.holders or len(self.holders) < places or self._has_earned(hosted)
 
     def next_to_reopen(self, now: float) -> Hosted | None:

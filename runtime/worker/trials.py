@@ -27,6 +27,7 @@ class _LiveTrial:
         self, hosted: Hosted, runner: Runner, runs: Runs[RowPlan | None], judged: Callable[[RowPlan], object]
     ) -> None:
         self._hosted, self._runner, self._runs, self._judged = hosted, runner, runs, judged
+        self._build = hosted.hosting.build
 
     def advance(self, outcome: Outcome[dict[str, Array]] | None) -> None:
         """Hands the trial the outcome of its last run, and starts the next."""
@@ -38,8 +39,9 @@ class _LiveTrial:
                 feeds = self._runs.throw(outcome.value)
             else:
                 feeds = self._runs.send(outcome.value)
-            if (engine := hosted.engine) is None:
-                raise UnavailableError("the model was closed")
+            # Two builds may round differently, so a trial must not compare the runs of one with another's.
+            if (engine := hosted.engine) is None or hosted.hosting.build != self._build:
+                raise UnavailableError("the build was closed")
         except StopIteration as end:
             self._conclude(end.value)
         except Exception:  # A time-out or a lack of memory says nothing about the model.
@@ -49,7 +51,7 @@ class _LiveTrial:
         else:
             # This keeps the engine from being closed under the run.
             hosted.in_flight += 1
-            runner.run(lambda options: engine.run(feeds, (), options), {}, self._ran)
+            runner.run(lambda stop: engine.run(feeds, (), stop), {}, self._ran)
 
     def _ran(self, outcome: Outcome[dict[str, Array]]) -> None:
         self._hosted.in_flight -= 1

@@ -3,21 +3,43 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass
 
 from opserve.runtime.core.messages import Opened, WorkerSettings
-from opserve.runtime.core.traces import RunTrace, parse_trace
-from opserve.runtime.engines.sampling import Budget
+from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.worker.hosted import Hosted
 from opserve.runtime.worker.residency import Residency
 from opserve.runtime.worker.runner import Outcome, Runner
 
 # A window holds two descriptors for as long as it waits for requests.
 MAX_WINDOWS = 32
+# Opening and harvesting windows may take this share of a device's time.
+_TIME_SHARE = 0.01
+_BUSY_SECONDS = 5.0
+
+
+@dataclass(slots=True)
+class _TimeBudget:
+    """How much of a device's time may go to windows. A model's first window is free."""
+
+    interval_seconds: float
+    _free_at: float = 0.0
+
+    def spend(self, seconds: float, now: float) -> None:
+        # Debt is capped, so that opening hundreds of models at start does not put off sampling for hours.
+        self._free_at = min(max(self._free_at, now) + seconds / _TIME_SHARE, now + 10 * 60)
+
+    def is_due(self, sampled_at: float, used_at: float, now: float) -> bool:
+        """Whether a model that was last sampled and last used at these moments should get a new window."""
+        return (
+            now >= self._free_at
+            and now - sampled_at >= self.interval_seconds
+            and sampled_at < used_at > now - _BUSY_SECONDS
+        )
 
 
 class Windows:
-    """Every method runs on the worker's loop. `profiled` hears a model's key and runs, on any thread."""
+    """Every method runs on the worker's loop. `profiled` is called with a model's key and runs, on any thread."""
 
     def __init__(
         self,
@@ -27,7 +49,7 @@ class Windows:
         profiled: Callable[[int, list[RunTrace]], None],
     ) -> None:
         self._residency, self._runner, self._profiled = residency, runner, profiled
-        self._budget = Budget(settings.profile_interval_seconds)
+        self._budget = _TimeBudget(settings.profile_interval_seconds)
         self._is_accelerator = settings.device.is_accelerator
         residency.after_opening = self._end_surplus
 
@@ -67,8 +89,8 @@ class Windows:
     def _harvest(self, hosted: Hosted) -> None:
         engine = hosted.engine
 
-        def harvest(_: Any) -> None:
-            if engine and engine.window and (runs := parse_trace(*engine.harvest())):
+        def harvest(_: object) -> None:
+            if engine and engine.window and (runs := engine.harvest()):
                 self._profiled(hosted.hosting.model.key, runs)
 
         def account(outcome: Outcome[None]) -> None:

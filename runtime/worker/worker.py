@@ -16,20 +16,21 @@ from opserve.runtime.batching.merging import UnsplittableError
 from opserve.runtime.batching.scheduler import Batch, Scheduler, Work
 from opserve.runtime.core import errors, host
 from opserve.runtime.core.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
-from opserve.runtime.core.model import REFORMAT
+from opserve.runtime.core.conversions import CONVERSIONS
+from opserve.runtime.batching.policy import rows_in
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.engines.session import DeviceFaultError, DeviceFullError
+from opserve.runtime.engines.failures import DeviceFaultError, DeviceFullError
 from opserve.runtime.ipc.arena import Arena
 from opserve.runtime.ipc.pace import Pace
 from opserve.runtime.ipc.process import is_same_user
 from opserve.runtime.worker import trials
-from opserve.runtime.worker.connection import Connection
+from opserve.runtime.worker.feeder import Feeder
 from opserve.runtime.worker.hosted import Hosted
-from opserve.runtime.worker.reformat import HostedReformat
+from opserve.runtime.worker.converter import Converter
 from opserve.runtime.worker.residency import Residency
 from opserve.runtime.worker.runner import Outcome, Runner
-from opserve.runtime.worker.supervisor import Supervisor
+from opserve.runtime.worker.supervisor import SupervisorClient
 from opserve.runtime.worker.threads import LONG_RUN_SECONDS
 from opserve.runtime.worker.windows import Windows
 
@@ -41,9 +42,9 @@ _WRITABLE = select.EPOLLOUT
 
 
 class Worker:
-    """Holds nothing that a crash could lose: the other side keeps each job until it is answered."""
+    """A crash of the worker loses nothing, because each feeder keeps its jobs until they are answered."""
 
-    def __init__(self, settings: WorkerSettings, listener: socket.socket, supervisor: Supervisor) -> None:
+    def __init__(self, settings: WorkerSettings, listener: socket.socket, supervisor: SupervisorClient) -> None:
         self.runner = Runner(settings)
         self.residency = Residency(settings, self.runner, self._fail_waiting, supervisor)
         self._windows = Windows(settings, self.residency, self.runner, supervisor.profiled)
@@ -53,23 +54,23 @@ class Worker:
         self._is_accepting = True
         self._profiling = bool(settings.profile_interval_seconds)
         self._scheduler: Scheduler[Job] = Scheduler()
-        self._connections: dict[int, Connection] = {}
+        self._feeders: dict[int, Feeder] = {}
         self._running: list[Batch[Job]] = []
         # On a single core, polling would only hold up the process that the next job comes from.
         self._pace = Pace() if host.cpu_count() > 1 else None
         self._poller = select.epoll()
         self._poller.register(self.runner.wakeup, select.EPOLLIN)
         self._poller.register(listener, select.EPOLLIN)
-        self._reformat = self.residency.models[REFORMAT.key] = HostedReformat(Hosting(REFORMAT))
+        self._converter = Converter()
 
     def serve(self) -> None:
         timeout: float | None = None
         while True:
             for descriptor, events in self._wait(timeout):
-                if connection := self._connections.get(descriptor):
+                if feeder := self._feeders.get(descriptor):
                     if events & _WRITABLE:
-                        connection.flush()
-                    self._receive(connection)
+                        feeder.flush()
+                    self._receive(feeder)
                 elif descriptor == self.runner.wakeup:
                     self.runner.call_posted()
                 else:
@@ -79,7 +80,7 @@ class Worker:
                 now = time.monotonic()
                 if batch := self._scheduler.next_batch(now):
                     self._start(batch)
-                    del batch  # Or an idle worker would keep its last request in memory.
+                    del batch  # Otherwise an idle worker would keep its last request in memory.
                     timeout = 0 if self._scheduler else None
                 else:
                     self.residency.advance()  # A model may have had only dropped work, and be idle now.
@@ -87,10 +88,11 @@ class Worker:
                         timeout = max(0.0, due - now)
 
     def host(self, hosting: Hosting, make_room: bool) -> Future[Opened] | None:
-        """Adds a model or updates its settings. Returns the load that this began, if any."""
+        """Adds a model, or updates its settings or its build. Returns the load that this began, if any."""
         models = self.residency.models
         hosted = models.get(hosting.model.key) or models.setdefault(hosting.model.key, Hosted(hosting))
-        hosted.update(hosting)
+        if swap := self.residency.update(hosted, hosting):
+            return swap
         if hosting.eager and (make_room or hosted.engine or self.residency.has_room(hosted)):
             return self.residency.want(hosted)
         return None
@@ -110,14 +112,12 @@ class Worker:
         if not self._is_accepting:
             self._is_accepting = True
             self._poller.modify(self._listener, select.EPOLLIN)
-        if self._reformat.traces:
-            traces, self._reformat.traces = self._reformat.traces, []
-            if self._profiling:
-                self._supervisor.profiled(REFORMAT.key, traces)
+        if (traces := self._converter.take_traces()) and self._profiling:
+            self._supervisor.profiled(CONVERSIONS.key, traces)
         self.residency.tidy(now)
         self._windows.tidy(now)
-        for connection in self._connections.values():
-            connection.replies.trim()
+        for feeder in self._feeders.values():
+            feeder.replies.trim()
 
     def _wait(self, timeout: float | None) -> list[tuple[int, int]]:
         if self._pace and timeout is None and not self._running and self._pace.note(time.monotonic()):
@@ -132,7 +132,7 @@ class Worker:
             with contextlib.ExitStack() as on_failure:
                 accepted = on_failure.enter_context(self._listener.accept()[0])
                 if is_same_user(accepted):
-                    self._connections[accepted.fileno()] = Connection(accepted, self._poller)
+                    self._feeders[accepted.fileno()] = Feeder(accepted, self._poller)
                     on_failure.pop_all()
         except OSError as error:
             # With no descriptors left, trying again at once would only spin. `tidy` resumes.
@@ -140,35 +140,35 @@ class Worker:
             self._is_accepting = False
             self._poller.modify(self._listener, 0)
 
-    def _receive(self, connection: Connection) -> None:
+    def _receive(self, feeder: Feeder) -> None:
         now = self.active_at = time.monotonic()
         if self._pace:
             self._pace.note(now)
-        models, waiting, add = self.residency.models, connection.waiting, self._scheduler.add
+        models, waiting, add = self.residency.models, feeder.waiting, self._scheduler.add
         try:
-            for submission in connection.receive():
+            for submission in feeder.receive():
                 for job in submission.jobs:
                     hosted = models.get(job.key)
-                    if hosted is None:
+                    if hosted is None and job.conversion is None:
                         gone = errors.UnavailableError("the model was unloaded; try again")
-                        connection.send(Report([Result(job.id, [], errors.pack(gone))]))
+                        feeder.send(Report([Result(job.id, [], errors.pack(gone))]))
                         continue
-                    job.origin = connection
-                    lane, work = hosted.admit(job, now)
+                    job.origin = feeder
+                    lane, work = (hosted or self._converter).admit(job, now)
                     waiting[job.id] = work
                     add(lane, work)
-                    if hosted.engine is None and not hosted.is_ready:
+                    if hosted and hosted.engine is None:
                         self.residency.need(hosted)
                 if cancelled := submission.cancelled:
                     self._cancel([waiting.pop(each) for each in cancelled if each in waiting])
-                    connection.send(Report([], forgotten=len(cancelled)))
+                    feeder.send(Report([], forgotten=len(cancelled)))
         except ConnectionError:
             self._cancel(waiting.values())
-            del self._connections[connection.socket.fileno()]
-            connection.close()
+            del self._feeders[feeder.socket.fileno()]
+            feeder.close()
 
     def _cancel(self, works: Iterable[Work[Job]]) -> None:
-        """Lets go of the tensors at once, although the scheduler only drops work at a lane's front."""
+        """Frees the jobs' tensors at once. The scheduler only drops the work when it reaches a lane's front."""
         running = {work for batch in self._running for work in batch.pieces}
         keys = set()
         for work in works:
@@ -178,20 +178,26 @@ class Worker:
                 work.job.inputs = []
         for hosted in filter(None, map(self.residency.models.get, keys)):
             self._scheduler.prune(hosted.queue)
+        if CONVERSIONS.key in keys:
+            self._scheduler.prune(self._converter.queue)
         self.residency.advance()
 
     def _should_stage(self) -> bool:
-        """A second batch is staged behind the running one, once enough waits that it would not be a runt."""
+        """Whether enough work waits for a second batch, as large as the running one, to be staged behind it."""
         if len(self._running) > 1:
             return False
         (running,) = self._running
-        unanswered = sum(len(connection.waiting) for connection in self._connections.values())
+        unanswered = sum(len(feeder.waiting) for feeder in self._feeders.values())
         return unanswered >= 2 * len(running.pieces) or running.pieces[-1].is_cut
 
     def _start(self, batch: Batch[Job]) -> None:
-        hosted = self.residency.models[batch.pieces[0].job.key]
-        hosted.in_flight += 1
+        job = batch.pieces[0].job
         self._running.append(batch)
+        if job.conversion:
+            converted = functools.partial(self._finish_conversion, batch)
+            return self.runner.run(lambda _: self._converter.convert(job), {job.origin.replies: [job.id]}, converted)
+        hosted = self.residency.models[job.key]
+        hosted.in_flight += 1
         finish = functools.partial(self._finish, hosted, batch)
         try:
             execution = hosted.prepare(batch)
@@ -205,6 +211,18 @@ class Worker:
             job = work.job
             jobs[job.origin.replies].append(job.id)
         self.runner.run(execution, jobs, finish)
+
+    def _finish_conversion(self, batch: Batch[Job], outcome: Outcome[list[Tensor]]) -> None:
+        (work,) = batch.pieces
+        job, results = work.job, []
+        if isinstance(outcome.value, errors.OpserveError):
+            self._fail(work, outcome.value)
+        elif job.origin.waiting.pop(job.id, None):
+            results.append(Result(job.id, outcome.value))
+        job.origin.send_outputs(Report(results, job.key, 1, outcome.started, outcome.seconds, counted=True))
+        self._running.remove(batch)
+        self.active_at = outcome.started + outcome.seconds
+        self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
 
     def _finish(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
         self._answer(hosted, batch, outcome)  # First, since callers are waiting.
@@ -222,7 +240,7 @@ class Worker:
         self.residency.advance()
 
     def _answer(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
-        results: defaultdict[Connection, list[Result]] = defaultdict(list, {batch.pieces[0].job.origin: []})
+        results: defaultdict[Feeder, list[Result]] = defaultdict(list, {batch.pieces[0].job.origin: []})
         if isinstance(outcome.value, list):
             for work, outputs in zip(batch.pieces, outcome.value, strict=True):
                 job = work.job
@@ -236,10 +254,10 @@ class Worker:
         key, counted = hosted.hosting.model.key, True
         limit = batch.lane.row_limit(batch.length) if batch.rows > 1 else 0
         rows = (
-            batch.rows if batch.lane.divisible else hosted.hosting.model.rows_in(batch.pieces[0].job.inputs)
+            batch.rows if batch.lane.divisible else rows_in(hosted.hosting.model, batch.pieces[0].job.inputs)
         )
-        for connection, answers in results.items():
-            connection.send_outputs(
+        for feeder, answers in results.items():
+            feeder.send_outputs(
                 Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted)
             )
             counted = False
@@ -254,7 +272,7 @@ class Worker:
             return None
 
     def _recover(self, hosted: Hosted, batch: Batch[Job], error: errors.OpserveError) -> None:
-        """Only a request that fails alone is at fault."""
+        """Retries a failed batch in smaller parts, since only a request that fails alone is at fault."""
         key = hosted.hosting.model.key
         if isinstance(error, UnsplittableError):
             self._supervisor.judged(key, RowPlan(False, str(error)))
@@ -265,10 +283,10 @@ class Worker:
             for work in batch.pieces:
                 self._fail(work, error)
         else:
-            # Halving would cost a run timeout at each level.
+            # After a time-out the requests run singly, since each halving would cost another time-out.
             slow = isinstance(error, errors.DeadlineError)
             self._scheduler.retry(batch, 1 if slow else (len(batch.pieces) + 1) // 2)
-        if is_hosted and not hosted.is_ready:  # It gave way to another model during the run.
+        if is_hosted and hosted.engine is None:  # It gave way to another model during the run.
             self.residency.need(hosted)
 
     def _free_device(self, job: Job) -> bool:

@@ -16,10 +16,11 @@ from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.engines import gauges
 from opserve.runtime.engines.capturing import CaptureRecord, ReplayChecks
 from opserve.runtime.engines.discovery import nvml_name
-from opserve.runtime.engines.engine import Engine
+from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.providers import environment_for, memory_options, provider_chain
-from opserve.runtime.engines.session import CaptureError, DeviceFaultError, DeviceFullError, Session
-from opserve.runtime.engines.tensorrt import BUILD_SECONDS, BUILT_ROWS, TensorRtEngine, cache_options
+from opserve.runtime.engines.failures import CaptureError, DeviceFaultError, DeviceFullError
+from opserve.runtime.engines.session import Session
+from opserve.runtime.engines.tensorrt import COMPILE_SECONDS, COMPILED_ROWS, TensorRtEngine, cache_options
 from opserve.runtime.graphs.reading.inspection import inspect
 from tests import models
 
@@ -86,7 +87,7 @@ def failing_with(message):
 @pytest.mark.parametrize("message", MESSAGES)
 def test_what_a_failed_run_means(chains, hosting, message):
     for device, expected in ((CUDA, MESSAGES[message]), (Device(), InvalidError)):
-        engine = Engine(hosting, device, False)
+        engine = OrtEngine(hosting, device, False)
         engine._session._run = failing_with(message)
         with pytest.raises(OpserveError) as raised:
             engine.run({"x": models.floats(1, 4)})
@@ -101,7 +102,7 @@ def test_a_load_on_a_full_device_is_not_blamed_on_the_model(chains, tmp_path, mo
 
 def test_a_model_may_take_its_weights_and_half_the_card(chains, hosting, monkeypatch):
     monkeypatch.setattr(gauges, "read", lambda _: (0, 16 << 30, 0.0))
-    Engine(hosting, CUDA, False)
+    OrtEngine(hosting, CUDA, False)
     TensorRtEngine(hosting, TENSORRT, False)
     assert [each["CUDAExecutionProvider"]["gpu_mem_limit"] for each in chains] == [2000 + (8 << 30)] * 2
     assert "gpu_mem_limit" not in chains[1]["TensorrtExecutionProvider"]
@@ -113,7 +114,7 @@ def test_a_model_may_take_its_weights_and_half_the_card(chains, hosting, monkeyp
 def test_releasing_memory_shrinks_the_arena_of_that_card(chains, hosting):
     asked = []
     for device in (CUDA, Device()):
-        engine = Engine(hosting, device, False)
+        engine = OrtEngine(hosting, device, False)
         engine._session._run = lambda names, feeds, options: asked.append(options) or []
         engine.release_memory()
     assert [each.get_run_config_entry("memory.enable_memory_arena_shrinkage") for each in asked] == ["gpu:1"]
@@ -127,14 +128,14 @@ def test_tensorrt_gets_tf32_only_when_asked():
 def test_tensorrt_gets_time_to_build_only_for_shapes_outside_those_that_it_has_run(chains, hosting):
     engine = TensorRtEngine(hosting, TENSORRT, False)
     engine.warm_up(hosting)
-    assert engine.sizes[-1] == BUILT_ROWS
+    assert engine.sizes[-1] == COMPILED_ROWS
 
     def extra_seconds(rows):
         engine.run({"x": models.floats(rows, 4)})
         return engine.extra_seconds
 
-    rows = [1, 7, BUILT_ROWS, 100, 100, 50]
-    assert list(map(extra_seconds, rows)) == [0, 0, 0, BUILD_SECONDS, 0, 0]
+    rows = [1, 7, COMPILED_ROWS, 100, 100, 50]
+    assert list(map(extra_seconds, rows)) == [0, 0, 0, COMPILE_SECONDS, 0, 0]
 
 
 def test_tensorrt_does_without_a_cache_that_cannot_be_written(tmp_path):

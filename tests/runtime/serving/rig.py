@@ -19,8 +19,8 @@ from opserve.runtime.core.model import Model
 from opserve.runtime.core.request import Options
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import Tensor, TensorSpec
-from opserve.runtime.engines.engine import Engine
-from opserve.runtime.engines.session import DeviceFullError
+from opserve.runtime.engines.ort import OrtEngine
+from opserve.runtime.engines.failures import DeviceFullError
 from opserve.runtime.ipc.process import address_of, private_listener
 from opserve.runtime.serving.executor import Executor
 from opserve.runtime.serving.pool import Endpoint, Pool, PoolSettings
@@ -72,11 +72,11 @@ class Card:
             raise DeviceFullError("the device's memory is full")
         session = SimpleNamespace(key=key, threads=threads, is_profiled=profile, run=self.run, placement=list)
 
-        def end_profiling():
+        def traces(*_):
             session.is_profiled = False
-            return b"[]"
+            return []
 
-        session.end_profiling = end_profiling
+        session.traces = traces
         self.sessions.append(session)
         self.peak = max(self.peak, len(self.sessions))
         return session
@@ -95,7 +95,7 @@ class Card:
 
 class LocalWorker:
     def __init__(self, card, device, budget_mb, profile_seconds, is_spare, supervisor):
-        class FakeEngine(Engine):
+        class FakeEngine(OrtEngine):
             def open(self, hosting, device, profile):
                 return card.open(hosting.model.key, device.threads, profile)
 
@@ -107,7 +107,7 @@ class LocalWorker:
         settings = WorkerSettings(device, 60, 1 << 30, budget_mb * MB, profile_seconds, is_spare)
         self.worker = Worker(settings, self.listener, supervisor)
         self.residency = self.worker.residency
-        self.residency._engine_class = FakeEngine
+        self.residency.loader.factory = FakeEngine
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 

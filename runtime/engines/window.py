@@ -1,4 +1,4 @@
-"""When to profile. The engine's profiler is slow and cannot be restarted, so it runs in short windows."""
+"""A window is the short time for which an engine is profiled. The profiler is too slow to leave on."""
 
 import math
 from collections.abc import Mapping
@@ -9,9 +9,6 @@ from opserve.runtime.core.traces import shapes_of
 
 _WINDOW_RUNS = 16
 _WINDOW_SECONDS = 0.5
-# Opening and harvesting windows may take this share of a device's time.
-_TIME_SHARE = 0.01
-_BUSY_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -39,21 +36,3 @@ class Window:
         )
 
 
-@dataclass(slots=True)
-class Budget:
-    """One device's allowance for windows after each model's first."""
-
-    interval_seconds: float
-    _free_at: float = 0.0
-
-    def spend(self, seconds: float, now: float) -> None:
-        # Debt is capped, so that opening hundreds of models at start does not put off sampling for hours.
-        self._free_at = min(max(self._free_at, now) + seconds / _TIME_SHARE, now + 10 * 60)
-
-    def is_due(self, sampled_at: float, used_at: float, now: float) -> bool:
-        """Whether a model with these last sample and last use should get a new window now."""
-        return (
-            now >= self._free_at
-            and now - sampled_at >= self.interval_seconds
-            and sampled_at < used_at > now - _BUSY_SECONDS
-        )

@@ -1,4 +1,4 @@
-"""A worker's end of the link to one HTTP process."""
+"""A feeder is an HTTP process that sends jobs. This is the worker's end of the link to it."""
 
 import os
 import select
@@ -14,14 +14,14 @@ from opserve.runtime.ipc.frames import FrameReader, frame
 
 _READ_BYTES = 1 << 16
 _DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
-# How long the worker waits for an HTTP process, as seconds and microseconds. Waiting a little spares a long
-# reply from being held up by the next run; waiting longer would let one stalled process stall the others.
+# How long the worker waits for a feeder, as seconds and microseconds. A short wait lets a long reply leave
+# before the next run begins. A long wait would let one stalled feeder hold up the others.
 _PATIENCE = struct.pack("@ll", 0, 250_000)
 
 
-class Connection:
+class Feeder:
     def __init__(self, accepted: socket.socket, poller: select.epoll) -> None:
-        """The other side opens with the descriptors of two arenas: for requests and for replies."""
+        """The feeder's first message holds the descriptors of two arenas, for requests and for replies."""
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             accepted.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
         _, descriptors, _, _ = socket.recv_fds(accepted, 1, 2)
