@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.model import Model
+from opserve.runtime.core.model import Identity, Model
 from opserve.runtime.core.request import Answer, Cancellable
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.serving.binding import Binder
@@ -39,7 +39,7 @@ class Dataplane:
 
 
 class Call(Generic[R]):
-    """Callbacks, not a task: a task for each request would cost more than a small model does."""
+    """One request. It runs on callbacks, since a task for each request would cost more than a small model."""
 
     __slots__ = (
         "_began",
@@ -50,6 +50,7 @@ class Call(Generic[R]):
         "_work",
         "dataplane",
         "headers",
+        "subject",
         "target",
     )
 
@@ -57,11 +58,14 @@ class Call(Generic[R]):
         self.dataplane = dataplane
         self.target = target
         self.headers = headers
+        # What the request is counted under, and what its reply names. `resolve` sets it.
+        self.subject: Identity | None = None
         self._binder: Binder | None = None
         self._request: InferRequest | None = None
         self._work: Cancellable | None = None
 
-    def decode(self, model: Model) -> InferRequest:
+    def decode(self, model: Model | None) -> InferRequest:
+        """`model` is None for a layout conversion."""
         raise NotImplementedError
 
     def encode(self, request: InferRequest, name: str, version: int, outputs: list[Tensor]) -> R:
@@ -74,10 +78,17 @@ class Call(Generic[R]):
         """Called once, unless the call is cancelled; perhaps before `start` returns."""
         raise NotImplementedError
 
-    def find(self) -> Binder | None:
-        return self.dataplane.executor.catalog.get(self.target)
+    def resolve(self) -> bool:
+        """Chooses the version that answers, if the catalog has one. A request makes this choice only once."""
+        binder = self._binder = self.dataplane.executor.catalog.get(self.target)
+        if binder is not None:
+            self.subject = binder.model
+        return binder is not None
 
-    def submit(self, binder: Binder, request: InferRequest) -> tuple[Cancellable, int]:
+    def submit(self, request: InferRequest) -> tuple[Cancellable, int]:
+        """Returns the work and its rows."""
+        binder = self._binder
+        assert binder is not None
         return self.dataplane.executor.submit(
             binder,
             self.target[1] is not None,
@@ -89,19 +100,18 @@ class Call(Generic[R]):
 
     def start(self, is_large: bool = False) -> None:
         self._began = self._decoded = monotonic()
-        binder = self._binder = self.find()
-        if binder is None or is_large:
+        if is_large or not self.resolve():
             self._in_background(self._start_slowly(is_large))
             return
         try:
-            request = self._request = self.decode(binder.model)
+            request = self._request = self.decode(self._binder.model if self._binder else None)
             self._decoded = monotonic()
-            self._work, self._rows = self.submit(binder, request)
+            self._work, self._rows = self.submit(request)
         except Exception as error:
             self._fail(errors.as_failure(error))
 
     def cancel(self) -> None:
-        """The caller has gone."""
+        """Called when the caller has gone."""
         if self._work is not None:
             self._work.cancel()
             self._account_failure(CLIENT_GONE)
@@ -113,6 +123,8 @@ class Call(Generic[R]):
         if not isinstance(answer, Answer):
             return self._fail(answer)
         assert self._request is not None
+        if answer.answered_by:
+            self.subject = answer.answered_by
         answered, size_bytes = monotonic(), 0
         for each in answer.outputs:
             size_bytes += len(each.data)
@@ -133,17 +145,17 @@ class Call(Generic[R]):
         task.add_done_callback(ended)
 
     async def _start_slowly(self, is_large: bool) -> None:
-        model = (await self._found()).model
-        self._request = await asyncio.to_thread(self.decode, model) if is_large else self.decode(model)
-        binder = await self._found()  # The model may have been replaced meanwhile.
-        self._decoded = monotonic()
-        self._work, self._rows = self.submit(binder, self._request)
-
-    async def _found(self) -> Binder:
-        if not self.find():
+        executor = self.dataplane.executor
+        if not self.resolve():
             await self.dataplane.look_up(*self.target)
-        self._binder = self.find() or self.dataplane.executor.catalog.find(*self.target)
-        return self._binder
+            if not self.resolve():
+                raise executor.catalog.why_missing(*self.target)
+        assert self.subject is not None
+        model = self._binder.model if self._binder else None
+        with executor.holding(self.subject.key):
+            self._request = await asyncio.to_thread(self.decode, model) if is_large else self.decode(model)
+            self._decoded = monotonic()
+            self._work, self._rows = self.submit(self._request)
 
     async def _finish_slowly(self, answer: Answer, answered: float) -> None:
         reply = await asyncio.to_thread(self._reply, answer)
@@ -151,21 +163,15 @@ class Call(Generic[R]):
         self._succeed(reply, answer, answered)
 
     def _reply(self, answer: Answer) -> R:
-        request, binder, outputs = self._request, self._binder, answer.outputs
-        assert request is not None and binder is not None
-        model = binder.model
-        if request.classes:
-            outputs = classify(binder, outputs, request.classes, request.outputs)
-        version = model.version if answer.version is None else answer.version
-        return self.encode(request, model.name, version, outputs)
+        request, subject, outputs = self._request, self.subject, answer.outputs
+        assert request is not None and subject is not None
+        if request.classes and self._binder:
+            outputs = classify(self._binder, outputs, request.classes, request.outputs)
+        return self.encode(request, subject.name, subject.version, outputs)
 
     def _succeed(self, reply: R, answer: Answer, answered: float) -> None:
-        assert self._binder is not None and self._request is not None
-        dataplane, model, began, ended = self.dataplane, self._binder.model, self._began, monotonic()
-        if answer.version is not None and (
-            pinned := dataplane.executor.catalog.get((model.name, answer.version))
-        ):
-            model = pinned.model
+        assert self.subject is not None and self._request is not None
+        dataplane, model, began, ended = self.dataplane, self.subject, self._began, monotonic()
         queue, run = answer.queue_seconds, answer.run_seconds
         dataplane.ledger.succeeded(
             model.key, self._rows, ended, ended - began, self._decoded - began, queue, run, ended - answered
@@ -184,8 +190,8 @@ class Call(Generic[R]):
 
     def _account_failure(self, status: int) -> None:
         self._work, now = None, monotonic()
-        if self._binder is not None:
-            self.dataplane.ledger.failed(self._binder.model.key, status, now - self._began)
+        if self.subject is not None:
+            self.dataplane.ledger.failed(self.subject.key, status, now - self._began)
         timeline = Timeline(self._began, self._decoded, 0.0, 0.0, now, now)
         self.dataplane.reporter.report(
             self._request.id if self._request else None, *self.target, status, timeline, self.headers

@@ -80,7 +80,7 @@ class Follower(FollowerCalls):
         self._executor.pool.quarantine(key)
 
     async def hand_over(self) -> Handover:
-        return Handover.of(self._ledger, self._executor.pool)
+        return Handover(self._ledger.take(), self._executor.pool.read_queues())
 
     async def drain(self) -> None:
         self._stop.set()

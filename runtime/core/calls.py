@@ -15,7 +15,10 @@ class WorkerCalls(Protocol):
         """Tests the device with a small model. The worker takes jobs only once it knows every model."""
 
     async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
-        """Adds a model or updates its settings. With `hosting.eager`, returns once the model is open."""
+        """Adds a version, or updates its settings or build. With `hosting.eager`, returns once it is open.
+
+        A new build replaces the old one without failing a request. If this raises, the old one goes on.
+        """
 
     async def drop(self, key: int) -> None:
         """Closes a model and fails the jobs that wait for it."""

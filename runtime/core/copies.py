@@ -1,4 +1,4 @@
-"""The rewritten copies of a model that are served in place of its file: their names, and what they add."""
+"""The names of the rewritten copies that are served in place of a model's file, and what they add to it."""
 
 from pathlib import Path
 

@@ -1,29 +1,31 @@
-"""What crosses between a worker and the processes around it."""
+"""The messages between a worker and the other processes."""
 
 from typing import Any
 
 import msgspec
 
 from opserve.runtime.core.build import Build
+from opserve.runtime.core.conversions import Conversion
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import PackedError
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.layouts.conversion import Conversion
 
 
 class Job(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """Inputs are in the model's order. No `outputs` means all."""
+    """A request as a worker gets it. Inputs are in the model's order, and empty `outputs` means all."""
 
     id: int
     key: int
     inputs: list[Tensor]
     outputs: tuple[str, ...] = ()
     priority: int = 0
+    # Set for a job that is suspected of a crash. It shares its run with no other job.
     alone: bool = False
+    # Set for a layout conversion, which needs no model.
     conversion: Conversion | None = None
-    # The worker's own notes, never sent: the connection that the job came on, its pieces so far,
-    # and whether a run of it has found the device's memory full.
+    # The remaining fields are the worker's own notes, and are never sent: the job's `Feeder`, its `Pieces`,
+    # and whether one of its runs found the device's memory full.
     origin: Any = None
     progress: Any = None
     found_device_full: bool = False
@@ -47,7 +49,7 @@ class Result(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):
-    """The jobs that one run finished. Of the connections in a run, one alone is told to count it.
+    """The jobs that one run finished. If several feeders shared the run, `counted` is set for only one.
 
     `started` is on the monotonic clock, which all processes share.
     """
@@ -59,15 +61,16 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     seconds: float = 0.0
     row_limit: int = 0
     counted: bool = False
-    # How many more of the connection's cancellations the worker has acted on, in the order of their sending.
+    # How many more of the feeder's cancellations the worker has acted on, in the order they were sent.
     forgotten: int = 0
 
 
 class WorkerSettings(msgspec.Struct, frozen=True):
     device: Device
     run_timeout_seconds: float
-    # For the working memory of runs, and for the models kept open.
+    # The most working memory that runs may take.
     memory_limit_bytes: int
+    # The most memory that open builds may take.
     memory_budget_bytes: int
     # 0 turns sampling off.
     profile_interval_seconds: float
@@ -78,7 +81,10 @@ class WorkerSettings(msgspec.Struct, frozen=True):
 
 
 class Hosting(msgspec.Struct):
-    """A model for a worker. `warm_up` is a request known to run; without `eager`, it opens on demand."""
+    """A version and its build for one device.
+
+    `warm_up` is a request that is known to run. Without `eager`, the build opens at its first request.
+    """
 
     model: Model
     warm_up: list[Tensor] | None = None
@@ -91,12 +97,16 @@ class Hosting(msgspec.Struct):
 
 
 class Opened(msgspec.Struct):
+    """How the opening of a build went."""
+
     open_seconds: float = 0.0
     warm_up_seconds: float = 0.0
     cpu_fallback_nodes: int = 0
 
 
 class Status(msgspec.Struct):
+    """A worker's heartbeat. `resident` holds the keys of the versions that are open."""
+
     provider: str = ""
     resident: list[int] = []
     idle_seconds: float = 0.0

@@ -1,15 +1,12 @@
-"""One served version of a model, as every process sees it. Immutable: a change publishes a new copy."""
+"""A served version of a model, as every process sees it. It is immutable: a change publishes a new copy."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
-from opserve.runtime.batching.merging import count_rows
-from opserve.runtime.batching.scheduler import Policy
 from opserve.runtime.core.build import Build
 from opserve.runtime.core.rows import RowPlan
-from opserve.runtime.core.tensors import StoredTensor, Tensor, TensorSpec
+from opserve.runtime.core.tensors import StoredTensor, TensorSpec
 
 
 class Batching(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,7 +35,7 @@ class State(msgspec.Struct, frozen=True):
     links: tuple[StateLink, ...] = ()
     controls: tuple[Control, ...] = ()
     idle_seconds: float = 60.0
-    # Outputs that are fed back, yet also returned without being asked for.
+    # Outputs that are fed back as state, and are also returned to callers that name no outputs.
     returned: tuple[str, ...] = ()
 
     @property
@@ -86,9 +83,10 @@ class Model(Identity, frozen=True, kw_only=True):
     # The longest sequence that its position table has room for; only used to explain a failure.
     max_length: int | None = None
     rows: RowPlan = RowPlan(False, "")
+    # Whether a trial has confirmed the proof that rows are independent.
     confirmed: bool = False
     batching: Batching = Batching()
-    # The devices that it may run on; empty for all.
+    # The devices that the version may run on. Empty means all.
     devices: tuple[str, ...] = ()
     state: State | None = None
     pipeline: Pipeline | None = None
@@ -111,13 +109,6 @@ class Model(Identity, frozen=True, kw_only=True):
     def title(self) -> str:
         return f"model '{self.name}' version {self.version}"
 
-    def rows_in(self, inputs: Sequence[Tensor]) -> int:
-        """A request's rows, for statistics and queue bounds."""
-        counted = count_rows(self.rows, {each.name: each.shape for each in inputs})
-        return counted or (
-            inputs[0].shape[0] if self.batched and inputs and inputs[0].shape and len(inputs[0].data) else 1
-        )
-
     def merging(self) -> tuple[bool, str]:
         """Whether requests share runs, and why."""
         plan, mode = self.rows, self.batching.mode
@@ -137,18 +128,6 @@ class Model(Identity, frozen=True, kw_only=True):
                 "or an example with distinct rows, confirm it"
             )
         return plan.independent, plan.reason
-
-    def policy(self) -> Policy:
-        plan, batching = self.rows, self.batching
-        resizable = plan.independent or (batching.mode == "on" and bool(plan.output_axes))
-        fixed_rows = plan.fixed_rows if resizable else None
-        return Policy(
-            merge=self.merging()[0],
-            split=bool(fixed_rows) or (plan.independent and batching.mode != "off"),
-            max_rows=batching.max_batch_size,
-            fixed_rows=fixed_rows,
-            delay_seconds=batching.max_queue_delay_ms / 1000,
-        )
 
 
 # Layout conversions go through the device queues as requests to this built-in model.

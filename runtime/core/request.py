@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import msgspec
 
 from opserve.runtime.core.errors import DeadlineError, OpserveError
+from opserve.runtime.core.model import Identity
 from opserve.runtime.core.tensors import Tensor
 
 SequenceId = int | str
@@ -20,7 +21,7 @@ class Options(msgspec.Struct, frozen=True):
     sequence_id: SequenceId | None = None
     sequence_start: bool = False
     sequence_end: bool = False
-    # By tensor name: the parameters of those that name a `layout`.
+    # The parameters of each tensor that names a `layout`, by tensor name.
     input_layouts: dict[str, dict[str, Any]] = {}
     output_layouts: dict[str, dict[str, Any]] = {}
     # For a pipeline's step or a layout conversion: the key of the model that the caller addressed.
@@ -39,8 +40,8 @@ class Answer(msgspec.Struct, gc=False):
     outputs: list[Tensor]
     queue_seconds: float = 0.0
     run_seconds: float = 0.0
-    # Set where another version than the one addressed has answered: a sequence stays on its own.
-    version: int | None = None
+    # Set for a sequence's request. A sequence stays on its first version, which may not be the one addressed.
+    answered_by: Identity | None = None
 
 
 # Called once, on the event loop, unless the work is cancelled first.

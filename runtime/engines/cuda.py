@@ -22,8 +22,8 @@ from opserve.runtime.core.tensors import DTYPES, Array, Shape, Tensor
 from opserve.runtime.engines import cuda_memory
 from opserve.runtime.engines.capturing import CaptureRecord, ReplayChecks
 from opserve.runtime.engines.cuda_memory import GRAPH_BYTES, Slot, aligned
-from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.failures import CaptureError, DeviceFullError
+from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.session import Session, StopSignal, run_options
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _Graph:
 
 
 class CudaEngine(OrtEngine):
-    """Only models with independent rows are staged, since only their batches may be filled with extra rows."""
+    """Only models with independent rows are staged, since only they may be given extra rows."""
 
     def __init__(self, hosting: Hosting, device: Device, profile: bool) -> None:
         model = hosting.model
@@ -83,7 +83,7 @@ class CudaEngine(OrtEngine):
         is_numeric = all(spec.datatype not in ("BYTES", "BF16") for spec in model.inputs)
         self._is_bindable = is_numeric and self._session.is_all_on_device()
 
-    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_stop: StopSignal | None) -> Session:
+    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
         if self._may_capture:
             try:
                 return super().open(hosting, device, profile, enable_cuda_graph=1)
@@ -147,7 +147,7 @@ class CudaEngine(OrtEngine):
             each.name: slot.inputs.take(shapes[each.name], DTYPES[each.datatype]) for each in requests[0]
         }
         merging.merge_into(feeds, plan, requests, length)
-        self.check_indices(feeds)
+        self._session.check_indices(feeds)
         with cuda_memory.staging:
             slot.upload(slot.inputs.device)
         self._memory.slots.reverse()
@@ -163,9 +163,7 @@ class CudaEngine(OrtEngine):
         try:
             graph = self._graphs.get(key)
             outputs = (
-                self._replay(graph, staged, stop)
-                if graph
-                else self._run_bound(key, staged, names, stop)
+                self._replay(graph, staged, stop) if graph else self._run_bound(key, staged, names, stop)
             )
         finally:
             staged.slot.wait()

@@ -33,7 +33,6 @@ class OrtEngine(Engine):
         has_twin = device.threads > 1 and hosting.build.size_bytes < _TWIN_BELOW_BYTES
         self._one_threaded = self.open(hosting, device.with_one_thread(), False) if has_twin else None
         self.opened.open_seconds = time.monotonic() - began
-        self._index_bounds: dict[str, int] = {}
         self._has_loops = profile and any(node[1] in ("Loop", "Scan") for node in self._session.placement())
         self._bytes_before_run = math.inf
         self._arena = f"gpu:{device.index}" if device.is_nvidia else None
@@ -42,9 +41,8 @@ class OrtEngine(Engine):
             self.opened.cpu_fallback_nodes = sum(
                 node[2] == CPU_PROVIDER for node in self._session.placement()
             )
-            self._index_bounds = hosting.build.index_bounds
 
-    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_stop: StopSignal | None) -> Session:
+    def open(self, hosting: Hosting, device: Device, profile: bool, **provider_options: Any) -> Session:
         card_bytes = gauges.read(device)[1] if device.is_nvidia else None
         limits = memory_options(hosting.build.size_bytes, card_bytes)
         return Session.of(hosting.build, device, profile=profile, provider_options=limits | provider_options)
@@ -85,18 +83,7 @@ class OrtEngine(Engine):
         return True
 
     def execute(self, feeds: Any, names: Sequence[str], stop: StopSignal | None) -> dict[str, Array]:
-        if self._index_bounds:
-            self.check_indices(feeds)
         return self._session.run(feeds, names, stop)
-
-    def check_indices(self, feeds: dict[str, Array]) -> None:
-        """An accelerator answers an index beyond a table with zeros, where the CPU refuses it."""
-        for name, bound in self._index_bounds.items():
-            indices = feeds.get(name)
-            if indices is not None and indices.size and not -bound <= indices.min() <= indices.max() < bound:
-                wrong = indices[(indices < -bound) | (indices >= bound)][0]
-                reason = f"input '{name}' holds the index {wrong}, but its table has {bound} rows"
-                raise self._session.rejection(reason, feeds)
 
     def release_memory(self) -> None:
         # Only on an NVIDIA card does a model have an arena of its own.

@@ -100,9 +100,8 @@ def share_arena(limit_bytes: int) -> None:
 class Session:
     """A model opened on one device, with no silent fallback to another.
 
-    `bfloat16_outputs` names outputs that the file holds widened to FP32 (see `opserve.runtime.graphs.reading.edges`).
-    `max_length` is the longest sequence that the model takes, which the message of a failure may name.
-    `optimized_path` saves the graph as the engine will run it; weights go to a file beside it.
+    `optimized_path` saves the graph as the engine will run it, with its weights in a file beside it.
+    `Build` explains `bfloat16_outputs`, `index_bounds`, `max_length`, and `entries`, which are its options.
     """
 
     def __init__(
@@ -113,6 +112,7 @@ class Session:
         profile: bool = False,
         optimized_path: Path | None = None,
         bfloat16_outputs: Collection[str] = (),
+        index_bounds: Mapping[str, int] | None = None,
         max_length: int | None = None,
         provider_options: dict[str, Any] | None = None,
         entries: Mapping[str, str] | None = None,
@@ -120,6 +120,7 @@ class Session:
         path = file_for(path, device)
         self._folder, self._device, self._max_length = path.parent, device, max_length
         self._bfloat16_outputs = bfloat16_outputs
+        self._index_bounds = (device.is_accelerator and index_bounds) or {}
         self._trace: BinaryIO | None = None
         options = _session_options(device, optimized_path, entries or {})
         self.provider, providers = select_provider(device, options, provider_options or {})
@@ -128,26 +129,26 @@ class Session:
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opserve-trace-"))
                 options.enable_profiling, options.profile_file_prefix = True, f"{folder}/trace"
             try:
-                self.engine = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+                self._session = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
             except Exception as error:
                 raise self._load_failure(error) from None
             if profile:
                 # The engine keeps its trace file open. With the name gone, no crash can leave it behind.
                 self._trace = _open_trace(Path(folder))
-        if self.provider not in self.engine.get_providers():
+        if self.provider not in self._session.get_providers():
             raise OpserveError(f"{self.provider} could not start: its libraries are missing or do not match")
         # The public `run` only repeats checks that the C++ side makes, and adds half the time of a small run.
-        self._run = self.engine._sess.run
-        self.inputs = _declared(self.engine.get_inputs())
+        self._run = self._session._sess.run
+        self.inputs = _declared(self._session.get_inputs())
         # These inputs have a default value in the file.
-        self.optional_inputs = _declared(self.engine.get_overridable_initializers())
-        self.properties: dict[str, str] = dict(self.engine.get_modelmeta().custom_metadata_map)
+        self.optional_inputs = _declared(self._session.get_overridable_initializers())
+        self.properties: dict[str, str] = dict(self._session.get_modelmeta().custom_metadata_map)
         checks = self.properties.pop(INDEX_CHECKS, "{}") if device.is_accelerator else "{}"
         self._checks = msgspec.json.decode(checks, type=IndexChecks)
         # Every run must fetch these outputs too, and pass them to `check_flags`.
         self.flag_names = [INDEX_FLAGS] if self._checks.flags else []
         self.outputs = [
-            each for each in _declared(self.engine.get_outputs()) if each.name not in self.flag_names
+            each for each in _declared(self._session.get_outputs()) if each.name not in self.flag_names
         ]
         self.output_names = [each.name for each in self.outputs]
         self._takes_bfloat16 = any("bfloat16" in each.type for each in self.inputs + self.optional_inputs)
@@ -171,6 +172,7 @@ class Session:
             profile=profile,
             optimized_path=optimized_path,
             bfloat16_outputs=build.bfloat16_outputs,
+            index_bounds=build.index_bounds,
             max_length=build.max_length,
             provider_options=provider_options,
             entries=build.options,
@@ -180,6 +182,8 @@ class Session:
         self, feeds: dict[str, Array], names: Sequence[str] | None = None, stop: StopSignal | None = None
     ) -> dict[str, Array]:
         """The outputs by name; an optional output with no value is left out."""
+        if self._index_bounds:
+            self.check_indices(feeds)
         names = names or self.output_names
         if self.flag_names:
             names = [*names, *self.flag_names]
@@ -200,32 +204,41 @@ class Session:
         return {name: self.as_array(name, result) for name, result in outputs.items() if result is not None}
 
     def new_binding(self) -> Any:
-        return self.engine.io_binding()
+        return self._session.io_binding()
 
     def run_bound(self, binding: Any, feeds: dict[str, Array], options: Any) -> None:
         """`feeds` are what was bound, for the message of a failure."""
         try:
-            self.engine.run_with_iobinding(binding, options or run_options())
+            self._session.run_with_iobinding(binding, options or run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
+
+    def check_indices(self, feeds: dict[str, Array]) -> None:
+        """An accelerator answers an index beyond a table with zeros, where the CPU refuses it."""
+        for name, bound in self._index_bounds.items():
+            indices = feeds.get(name)
+            if indices is not None and indices.size and not -bound <= indices.min() <= indices.max() < bound:
+                wrong = indices[(indices < -bound) | (indices >= bound)][0]
+                reason = f"input '{name}' holds the index {wrong}, but its table has {bound} rows"
+                raise self._rejection(reason, feeds)
 
     def check_flags(self, outputs: dict[str, Array], feeds: dict[str, Array]) -> None:
         """Takes the flags out of `outputs`, and refuses the run if an index lay beyond its table."""
         for name in self.flag_names:
             for flag, message in zip(outputs.pop(name).tolist(), self._checks.flags, strict=False):
                 if flag:
-                    raise self.rejection(message, feeds)
+                    raise self._rejection(message, feeds)
 
-    def rejection(self, reason: str, feeds: dict[str, Array]) -> InvalidError:
+    def _rejection(self, reason: str, feeds: dict[str, Array]) -> InvalidError:
         """The error for inputs that the model does not take."""
         shapes = ", ".join(f"'{name}' {list(array.shape)}" for name, array in feeds.items())
         return InvalidError(f"{self._too_long(feeds)}the model rejected the inputs ({shapes}): {reason}")
 
     def is_all_on_device(self) -> bool:
         """Whether every input and output is a plain tensor that the engine wants in device memory."""
-        engine = self.engine
-        places = (*engine.get_input_memory_infos(), *engine.get_output_memory_infos())
-        values = (*engine.get_inputs(), *engine.get_outputs())
+        session = self._session
+        places = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
+        values = (*session.get_inputs(), *session.get_outputs())
         return all(place.name == "Cuda" for place in places) and all(
             each.type.startswith("tensor") for each in values
         )
@@ -236,7 +249,7 @@ class Session:
         if (cause := self._cause_of(reason)) is not Cause.INPUT:
             return self._device_error(cause, reason)
         stopped = (message for node, message in self._checks.stops.items() if f"Name:'{node}'" in str(error))
-        return self.rejection(next(stopped, reason), feeds)
+        return self._rejection(next(stopped, reason), feeds)
 
     def _load_failure(self, error: Exception) -> OpserveError:
         reason = explain(error, self._folder)
@@ -275,14 +288,14 @@ class Session:
     def end_profiling(self) -> bytes:
         """The Chrome trace of every run so far. Profiling cannot be resumed."""
         assert self._trace is not None
-        self.engine.end_profiling()
+        self._session.end_profiling()
         with self._trace as trace:
             self._trace = None
             return trace.read()
 
     def abandon_profiling(self) -> None:
         """Stops the profiler without reading its trace. Safe during a run on another thread."""
-        self.engine.end_profiling()
+        self._session.end_profiling()
 
     def traces(
         self, rows: Sequence[int | None], input_shapes: Sequence[dict[str, Shape]] = ()
@@ -294,7 +307,7 @@ class Session:
         """Name, op type and provider of each node, as assigned before the provider's own fusions."""
         return [
             (node.name, node.op_type, part.ep_name)
-            for part in self.engine.get_provider_graph_assignment_info()
+            for part in self._session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
 

@@ -11,8 +11,8 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting
 from opserve.runtime.core.tensors import Array, Shape
-from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.failures import DeviceFullError
+from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.session import Session, StopSignal
 
 COMPILE_SECONDS = 600.0

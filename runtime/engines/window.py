@@ -34,5 +34,3 @@ class Window:
             or len(self.rows) >= 8 * _WINDOW_RUNS
             or now - self.first_sample_at >= _WINDOW_SECONDS
         )
-
-

@@ -1,11 +1,13 @@
-"""Checks a request against a model's signature. What was checked once is remembered."""
+"""Checks a request against a model's signature. The result is cached by names, types and shapes."""
 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from opserve.runtime.batching.policy import policy_of, rows_in
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Model
+from opserve.runtime.core.narrowing import check_fit
 from opserve.runtime.core.tensors import Shape, Tensor, TensorSpec, carry_sizes, form_of
 
 _REMEMBERED = 1024
@@ -14,9 +16,9 @@ _REMEMBERED = 1024
 @dataclass(slots=True)
 class Binding:
     rows: int
-    # The outputs to compute; empty for all that the engine has.
+    # The outputs to compute. Empty means all that the engine has.
     outputs: tuple[str, ...]
-    # Where the request differs from what the model takes: each input's place in it, and the model's shape.
+    # For each of the model's inputs: its place in the request, and its shape. None if the request matches.
     arrangement: list[tuple[int, Shape]] | None
 
     def arrange(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -29,13 +31,16 @@ class Binding:
 
 
 class Binder:
+    """A served version, with the checks of its requests."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.inputs = {spec.name: spec for spec in model.inputs}
         self.outputs = {spec.name: spec for spec in model.outputs}
         self.visible_outputs = tuple(spec.name for spec in model.outputs if not spec.hidden)
         self.reshapes_outputs = any(spec.model_shape is not None for spec in model.outputs)
-        self._is_resizable = bool(model.policy().fixed_rows)
+        self._is_resizable = bool(policy_of(model).fixed_rows)
+        self._narrowed = {spec.name: spec.narrowed_to for spec in model.inputs if spec.narrowed_to}
         self._known: dict[Hashable, Binding] = {}
 
     def bind(self, inputs: list[Tensor], outputs: tuple[str, ...] = ()) -> Binding:
@@ -45,6 +50,10 @@ class Binder:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
             binding = self._known[signature] = self._check(inputs, outputs)
+        if self._narrowed:
+            for each in inputs:
+                if each.name in self._narrowed:
+                    check_fit(each, self._narrowed[each.name])
         return binding
 
     def present(self, outputs: list[Tensor]) -> list[Tensor]:
@@ -65,7 +74,7 @@ class Binder:
         return outputs
 
     def has_batch_axis_first(self, output: Tensor) -> bool:
-        """Also true of a fixed batch that was sent another number of rows than it declares."""
+        """Whether the output's first axis counts rows. It does where a fixed batch was resized."""
         plan, spec = self.model.rows, self.outputs.get(output.name)
         # The first axis of an output that the config has reshaped says nothing of the rows that were sent.
         is_reshaped = spec is not None and spec.model_shape is not None
@@ -114,8 +123,9 @@ class Binder:
         arrangement = [(places[name], shape) for name, shape in shapes.items()]
         hides = len(self.visible_outputs) < len(self.outputs)
         return Binding(
-            self.model.rows_in(
-                [Tensor(name, self.inputs[name].datatype, shape, b"") for name, shape in shapes.items()]
+            rows_in(
+                self.model,
+                [Tensor(name, self.inputs[name].datatype, shape, b"") for name, shape in shapes.items()],
             ),
             outputs or (self.visible_outputs if hides else ()),
             None

@@ -15,7 +15,7 @@ def unknown(name: str, version: int | None = None) -> NotFoundError:
 
 
 class _Binders(dict[tuple[str, int | None], Binder]):
-    """Indexing gives None for an unknown model. Only a miss pays for trying the name's other spellings."""
+    """Indexing gives None for an unknown model. Other spellings of a name are tried only after a miss."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
@@ -28,7 +28,7 @@ class Catalog:
     def __init__(self) -> None:
         self._by_key: dict[int, Model] = {}
         self._versions: dict[str, set[int]] = {}
-        # The newest version of each model also stands under the version None.
+        # The newest version of each model is also listed under the version None.
         self._binders = _Binders(self._versions)
         self.get: Callable[[tuple[str, int | None]], Binder | None] = self._binders.__getitem__
 
@@ -38,8 +38,11 @@ class Catalog:
     def find(self, name: str, version: int | None = None) -> Binder:
         binder = self.get((name, version))
         if binder is None:
-            raise unknown(name, version if self.get((name, None)) else None)
+            raise self.why_missing(name, version)
         return binder
+
+    def why_missing(self, name: str, version: int | None) -> NotFoundError:
+        return unknown(name, version if self.get((name, None)) else None)
 
     def by_key(self, key: int) -> Model | None:
         return self._by_key.get(key)

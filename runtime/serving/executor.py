@@ -1,18 +1,21 @@
 """Takes a request to its answer: straight to the pool, or through layouts, state and pipeline steps."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
+from opserve.runtime.batching.policy import rows_in
 from opserve.runtime.core import errors
-from opserve.runtime.core.model import REFORMAT, Model, Step
+from opserve.runtime.core.conversions import CONVERSIONS, Conversion
+from opserve.runtime.core.model import Identity, Model, PipelineStep
 from opserve.runtime.core.request import Answer, Cancellable, Done, Options
 from opserve.runtime.core.tensors import Tensor, TensorSpec
-from opserve.runtime.layouts.conversion import Conversion, parse_conversion
+from opserve.runtime.layouts.conversion import parse_conversion
 from opserve.runtime.serving import pipelines
 from opserve.runtime.serving.binding import Binder
 from opserve.runtime.serving.catalog import Catalog
@@ -21,8 +24,8 @@ from opserve.runtime.serving.sequences import Changes, Sequences
 
 # Runs a request that has a sequence id in the process that holds the state.
 Forward = Callable[[str, int | None, list[Tensor], tuple[str, ...], Options], Awaitable[Answer]]
-# Hears of requests that a pipeline or a layout parameter makes on a caller's behalf, with their rows.
-Stepped = Callable[[Model, int, Answer | errors.OpserveError], None]
+# Called after each pipeline step or layout conversion within a request, with its rows and result.
+Stepped = Callable[[Any, int, Answer | errors.OpserveError], None]
 
 
 class Executor:
@@ -46,6 +49,15 @@ class Executor:
             await asyncio.sleep(0.005)
         self._holders.pop(key, None)
         await self.pool.drain(key)
+
+    @contextlib.contextmanager
+    def holding(self, key: int) -> Iterator[None]:
+        """Keeps a version from being retired, for a request that has chosen it but is not yet submitted."""
+        self._holders[key] += 1
+        try:
+            yield
+        finally:
+            self._holders[key] -= 1
 
     def submit(
         self,
@@ -72,7 +84,7 @@ class Executor:
             if binding.arrangement is not None:
                 inputs = binding.arrange(inputs)
             return self.pool.submit(model, inputs, binding.outputs, binding.rows, options, done), binding.rows
-        rows, size_bytes = model.rows_in(inputs), sum(len(each.data) for each in inputs)
+        rows, size_bytes = rows_in(model, inputs), sum(len(each.data) for each in inputs)
         if not self.pool.held.has_room(model.key, rows, size_bytes):
             raise errors.UnavailableError(f"the queue is full ({self.pool.held})")
         options = msgspec.structs.replace(options, owner=model.key)
@@ -104,9 +116,6 @@ class Executor:
             lambda done: self.submit(binder, version is not None, inputs, outputs, options, done)[0]
         )
 
-    def reformat(self, tensor: Tensor, conversion: Conversion, options: Options, done: Done) -> Cancellable:
-        return self.pool.submit(REFORMAT, [tensor], (), 1, options, done, conversion)
-
     async def _answer(
         self,
         binder: Binder,
@@ -130,7 +139,8 @@ class Executor:
                 options = msgspec.structs.replace(options, timeout_seconds=left)
             binder = self.sequences.binder_for(binder, is_pinned, options)
             answer = await self._with_layouts(binder, inputs, outputs, options, changes)
-        answer.version = binder.model.version
+        model = binder.model
+        answer.answered_by = Identity(key=model.key, name=model.name, version=model.version)
         answer.queue_seconds += waited
         return answer
 
@@ -164,8 +174,8 @@ class Executor:
     ) -> list[Tensor]:
         async def convert(tensor: Tensor, conversion: Conversion) -> Tensor:
             try:
-                work = _wait(lambda done: self.reformat(tensor, conversion, options, done))
-                return (await self._reported(REFORMAT, 1, work)).outputs[0]
+                work = _wait(lambda done: self.pool.convert(tensor, conversion, options, done))
+                return (await self._reported(CONVERSIONS, 1, work)).outputs[0]
             except errors.InvalidError as error:
                 raise errors.InvalidError(f"tensor '{tensor.name}': {error}") from None
 
@@ -197,7 +207,7 @@ class Executor:
             binder.present(answer.outputs)
             return answer
 
-        async def run_step(step: Step, inputs: list[Tensor], outputs: tuple[str, ...]) -> Answer:
+        async def run_step(step: PipelineStep, inputs: list[Tensor], outputs: tuple[str, ...]) -> Answer:
             # Pipelines are checked one at a time, so two can still come to call each other.
             if depth >= pipelines.MAX_DEPTH:
                 raise errors.InvalidError(f"pipelines are nested more than {pipelines.MAX_DEPTH} deep")
@@ -208,13 +218,13 @@ class Executor:
             placed = step.device in (called.model.devices or self.pool.devices)
             own = msgspec.structs.replace(options, device=step.device) if placed else options
             work = self._call(called, inputs, outputs, own, changes, depth + 1)
-            return await self._reported(called.model, called.model.rows_in(inputs), work)
+            return await self._reported(called.model, rows_in(called.model, inputs), work)
 
         if binder.model.state and changes is not None:
             return await self.sequences.step(binder, inputs, outputs, options, changes, run)
         return await run(binder, inputs, outputs)
 
-    async def _reported(self, model: Model, rows: int, work: Awaitable[Answer]) -> Answer:
+    async def _reported(self, model: Identity, rows: int, work: Awaitable[Answer]) -> Answer:
         try:
             answer = await work
         except errors.OpserveError as error:
@@ -234,7 +244,7 @@ async def _wait(submit: Callable[[Done], Cancellable]) -> Answer:
         raise
     if isinstance(result, Answer):
         return result
-    # A copy: the error itself would form a cycle with this frame, and keep the request's tensors in memory.
+    # The error itself would form a cycle with this frame and keep the tensors in memory, so this is a copy.
     raise errors.unpack(errors.pack(result))
 
 

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
+from opserve.runtime.batching.policy import policy_of
 from opserve.runtime.core import errors
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.model import Pipeline, Step
+from opserve.runtime.core.model import Pipeline, PipelineStep
 from opserve.runtime.core.request import Answer
 from opserve.runtime.core.tensors import Tensor, TensorSpec, shapes_agree
 from opserve.runtime.serving.binding import Binder
@@ -18,7 +19,7 @@ from opserve.runtime.serving.catalog import Catalog
 MAX_STEPS = 256
 MAX_DEPTH = 8
 
-RunStep = Callable[[Step, list[Tensor], tuple[str, ...]], Awaitable[Answer]]
+RunStep = Callable[[PipelineStep, list[Tensor], tuple[str, ...]], Awaitable[Answer]]
 
 
 def check(
@@ -91,12 +92,12 @@ async def run(pipeline: Pipeline, inputs: list[Tensor], outputs: Sequence[str], 
     total = Answer([])
 
     def take(tensor: str) -> Tensor:
-        """A tensor is let go with its last reader, since only the queues' contents are bounded."""
+        """Frees a tensor at its last reader, since no queue's bound covers the tensors between steps."""
         readers[tensor] -= 1
         return tensors[tensor] if readers[tensor] else tensors.pop(tensor)
 
-    async def perform(index: int, step: Step) -> errors.PackedError | None:
-        """Returns its failure: an exception kept by a task would form a cycle that holds the tensors."""
+    async def perform(index: int, step: PipelineStep) -> errors.PackedError | None:
+        """Returns the step's failure. A task's exception would form a cycle that holds the tensors."""
         feeds = [_alias(take(tensor), own) for own, tensor in step.inputs.items() if tensor in tensors]
         try:
             answer = await run_step(step, feeds, tuple(step.outputs))
@@ -142,7 +143,7 @@ def _check_nesting(
             _check_nesting(name, inner, catalog, depth + 1, steps_left)
 
 
-def _check_names(index: int, step: Step, binder: Binder) -> None:
+def _check_names(index: int, step: PipelineStep, binder: Binder) -> None:
     state = binder.model.state
     provided = state.provided_inputs if state else []
     try:
@@ -165,7 +166,7 @@ def _as_given(binder: Binder, name: str) -> TensorSpec:
 
 
 def _resizable(binder: Binder, spec: TensorSpec, axis: int | None) -> TensorSpec:
-    if not (spec.shape and axis is not None and binder.model.policy().fixed_rows):
+    if not (spec.shape and axis is not None and policy_of(binder.model).fixed_rows):
         return spec
     return msgspec.structs.replace(spec, shape=(*spec.shape[:axis], -1, *spec.shape[axis + 1 :]))
 
@@ -178,7 +179,7 @@ def _alias(tensor: Tensor, name: str) -> Tensor:
     return Tensor(name, tensor.datatype, tensor.shape, tensor.data)
 
 
-def _title(index: int, step: Step) -> str:
+def _title(index: int, step: PipelineStep) -> str:
     return f"step {index + 1} ('{step.model}')"
 
 

@@ -10,13 +10,14 @@ from collections.abc import Callable
 import msgspec
 
 from opserve.runtime.batching import merging
+from opserve.runtime.batching.policy import policy_of
 from opserve.runtime.core import errors, host
+from opserve.runtime.core.conversions import CONVERSIONS, Conversion
 from opserve.runtime.core.messages import Job, Report
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.readings import QueueReading
 from opserve.runtime.core.request import Cancellable, Done, Options, timed_out
 from opserve.runtime.core.tensors import Tensor
-from opserve.runtime.layouts.conversion import Conversion
 from opserve.runtime.serving.backlog import Backlog
 from opserve.runtime.serving.link import Link
 from opserve.runtime.serving.quarantine import Quarantine
@@ -25,7 +26,7 @@ from opserve.runtime.serving.ticket import Ticket
 
 # How often a job is resent after crashes that no request, of any process, turns out to have caused.
 _MAX_LOSSES = 8
-# What msgpack can carry in one value.
+# The most that msgpack can carry in one value.
 _MAX_JOB_BYTES = (4 << 30) - 1
 
 
@@ -38,7 +39,7 @@ class Endpoint(msgspec.Struct, frozen=True):
 
 
 class PoolSettings(msgspec.Struct, frozen=True):
-    """The bounds are for each device's queue, from this process."""
+    """The bounds limit what this process may have waiting for each device."""
 
     endpoints: tuple[Endpoint, ...]
     max_rows: int
@@ -47,16 +48,16 @@ class PoolSettings(msgspec.Struct, frozen=True):
 
 
 class Pool:
-    """Lives on one event loop. `ran` hears of each run, with the name of its device."""
+    """Lives on one event loop. `ran` is called after each run, with the name of its device."""
 
     def __init__(self, settings: PoolSettings, ran: Callable[[str, Report], None]) -> None:
         self.settings = settings
         self._ids = itertools.count(1)
         self._is_busy = self._was_busy = False
         self._quarantine = Quarantine()
-        # Hears the key of each model that this process puts in quarantine, to tell the other processes.
+        # Called with the key of each model that this process puts in quarantine, to tell the other processes.
         self.quarantined: Callable[[int], None] = lambda _: None
-        # Devices of one kind share their costs, so that one slow run does not idle a device for good.
+        # Devices of one kind share their cost estimates, so that one slow run cannot leave a device idle.
         row_seconds: defaultdict[str, dict[int, float]] = defaultdict(dict)
 
         def link(device: str, address: str) -> Link:
@@ -66,7 +67,7 @@ class Pool:
         self._links = {each.device: link(each.device, each.address) for each in settings.endpoints}
         self._spares = {each.device: link(each.device, each.spare_address) for each in settings.endpoints}
         self.devices = tuple(self._links)
-        # The requests that live outside the queues too: of pipelines and sequences, or with layouts.
+        # Requests of pipelines, of sequences or with layouts also hold memory between their jobs.
         self.held = Backlog(settings.max_rows * len(self.devices), settings.max_bytes * len(self.devices))
         self._all = [*self._links.values(), *self._spares.values()]
         for each in self._links.values():
@@ -80,23 +81,23 @@ class Pool:
         rows: int,
         options: Options,
         done: Done,
-        conversion: Conversion | None = None,
     ) -> Cancellable:
         """Queues inputs that are known to fit the model. A refusal is raised; all else goes to `done`."""
         devices = (self.pinned(model, options.device),) if options.device else model.devices or self.devices
-        job = Job(next(self._ids), model.key, inputs, outputs, options.priority, False, conversion)
+        job = Job(next(self._ids), model.key, inputs, outputs, options.priority)
         if rows > 1 and len(devices) > 1 and (spread := self._spread(model, job, devices, options, done)):
             return spread
         return self._queue(job, rows, devices, options, done)
 
+    def convert(self, tensor: Tensor, conversion: Conversion, options: Options, done: Done) -> Cancellable:
+        """Queues a layout conversion, which any device's worker can run."""
+        device = options.device and _among(self.devices, options.device, "a layout conversion")
+        job = Job(next(self._ids), CONVERSIONS.key, [tensor], (), options.priority, False, conversion)
+        return self._queue(job, 1, (device,) if device else self.devices, options, done)
+
     def pinned(self, model: Model, device: str) -> str:
-        allowed = model.devices or self.devices
-        for name in (device, f"{device}:0", device.removesuffix(":0")):
-            if name in allowed:
-                return name
-        raise errors.InvalidError(
-            f"{model.title} cannot run on '{device}'; its devices are {', '.join(allowed)}"
-        )
+        """The full name of the device that a caller asked for. Raises if the model may not run there."""
+        return _among(model.devices or self.devices, device, model.title)
 
     def quarantine(self, key: int) -> None:
         """Moves a model to the spare workers. Also called with another process's verdict."""
@@ -118,24 +119,13 @@ class Pool:
         return all(link.failing_since is not None for link in self._links.values())
 
     def read_queues(self) -> QueueReading:
-        return QueueReading(self.waiting(), self.fill(), self.pending_by_model())
-
-    def waiting(self) -> dict[str, int]:
-        """The requests that wait for each device."""
-        depths = dict.fromkeys(self.devices, 0)
+        by_device, by_key = dict.fromkeys(self.devices, 0), Counter[int]()
         for link in self._all:
-            depths[link.device] += len(link.tickets.keys() - link.running())
-        return depths
-
-    def fill(self) -> dict[str, float]:
-        """How close each device's queue is to refusing work."""
-        return {name: max(link.fill, self.held.fill) for name, link in self._links.items()}
-
-    def pending_by_model(self) -> dict[int, int]:
-        """The requests that wait, by model key."""
-        return Counter(
-            link.tickets[each].job.key for link in self._all for each in link.tickets.keys() - link.running()
-        )
+            waiting = link.tickets.keys() - link.running()
+            by_device[link.device] += len(waiting)
+            by_key.update(link.tickets[each].job.key for each in waiting)
+        fill = {name: max(link.fill, self.held.fill) for name, link in self._links.items()}
+        return QueueReading(by_device, fill, by_key)
 
     async def drain(self, key: int) -> None:
         """Waits for a model's requests to finish, then forgets it."""
@@ -232,7 +222,7 @@ class Pool:
         self, model: Model, job: Job, devices: tuple[str, ...], options: Options, done: Done
     ) -> Cancellable | None:
         """Shares a request that is above the batch limit among the devices, where that is safe."""
-        policy = model.policy()
+        policy = policy_of(model)
         rows = merging.count_rows(model.rows, {each.name: each.shape for each in job.inputs})
         learnt = max(self._links[name].row_limits.get(job.key, 0) for name in devices)
         limit = policy.max_rows or policy.fixed_rows or learnt or 256
@@ -265,3 +255,10 @@ class Pool:
     def _resend(self, ticket: Ticket) -> None:
         ticket.job.alone |= self._quarantine.holds(ticket.job.key)
         self._choose(ticket).send(ticket)
+
+
+def _among(allowed: tuple[str, ...], device: str, subject: str) -> str:
+    for name in (device, f"{device}:0", device.removesuffix(":0")):
+        if name in allowed:
+            return name
+    raise errors.InvalidError(f"{subject} cannot run on '{device}'; its devices are {', '.join(allowed)}")

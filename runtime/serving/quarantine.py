@@ -11,7 +11,7 @@ _REMEMBERED = 1024
 
 
 class Quarantine:
-    """A model runs on a worker apart from the others until a minute after its last incident."""
+    """A model in quarantine runs on the spare worker, until a minute after its last crash or time-out."""
 
     def __init__(self) -> None:
         self.until: dict[int, float] = {}

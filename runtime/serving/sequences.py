@@ -42,7 +42,7 @@ class Sequence:
 class Changes:
     """What one request does to its sequences."""
 
-    # The models at which it is the request's turn.
+    # The names of the models whose state the request may change.
     names: Collection[str]
     # By model name: the new state of each stateful model that it ran, or None where the sequence ended.
     states: dict[str, Sequence | None] = field(default_factory=dict)
@@ -79,7 +79,7 @@ def zeros(spec: TensorSpec) -> StoredTensor:
 
 
 def with_first_state(binder: Binder, inputs: list[Tensor]) -> list[Tensor]:
-    """A request completed as the first of a sequence would be, for a run outside any."""
+    """Adds the initial state and the controls to a request, so that it can run outside a sequence."""
     state, first = binder.model.state or State(), Options(sequence_id=1, sequence_start=True)
     added = [link.initial for link in state.links] + [
         _control(each, binder.inputs[each.input], first) for each in state.controls
@@ -118,7 +118,7 @@ class Sequences:
     async def turn(
         self, names: Collection[str], sequence_id: SequenceId, timeout_seconds: float = 0.0
     ) -> AsyncIterator[Changes]:
-        """A sequence's requests to a model go in order of arrival. Each one's changes hold all or none."""
+        """Runs a sequence's requests in order of arrival. A request that fails changes no state."""
         async with self._turns.take([(name, sequence_id) for name in names], timeout_seconds):
             changes = Changes(names)
             yield changes

@@ -1,4 +1,4 @@
-"""One request, in parts on several devices."""
+"""A request that was split among several devices, and whose parts' answers are joined again."""
 
 from opserve.runtime.batching import merging
 from opserve.runtime.core import errors

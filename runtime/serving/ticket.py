@@ -1,4 +1,4 @@
-"""An HTTP process's hold on one job."""
+"""A ticket is what an HTTP process keeps of a job until the job is answered."""
 
 import asyncio
 from typing import TYPE_CHECKING
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 class Ticket(msgspec.Struct, eq=False, gc=False):
     """A job from its submission to its answer, through any number of worker crashes.
 
-    The collector does not see it, so each way out must break the cycles through `link` and `expiry`.
+    The garbage collector does not track tickets, so every ending must clear `link` and `expiry`.
     """
 
     job: Job
-    # The key of the model whose part of the queue it takes.
+    # The key of the model against whose share of the queue the job counts.
     owner: int
     rows: int
     size_bytes: int
@@ -31,6 +31,7 @@ class Ticket(msgspec.Struct, eq=False, gc=False):
     link: "Link | None" = None
     expiry: asyncio.TimerHandle | None = None
     expected_seconds: float = 0.0
+    # How often a worker died with this job waiting, and no request was found to be the cause.
     losses: int = 0
 
     def cancel(self) -> None:

@@ -1,4 +1,4 @@
-"""Layout conversions inside a worker. They take turns with the models' batches, and are timed step by step."""
+"""Layout conversions in a worker. They take turns with the models' batches, and each step is timed."""
 
 import math
 import time

@@ -4,23 +4,24 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from opserve.runtime.batching import merging, trimming
 from opserve.runtime.batching.pieces import Pieces
+from opserve.runtime.batching.policy import policy_of
 from opserve.runtime.batching.sampler import Sampler
 from opserve.runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, ModelQueue, Work
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.messages import Hosting, Job, Result
 from opserve.runtime.core.tensors import Array, StoredTensor, Tensor, form_of
 from opserve.runtime.engines.engine import Engine
+from opserve.runtime.engines.session import StopSignal
 
 MAX_REPLY_BYTES = 2 << 30
 
-# Takes the engine's run options; returns each piece's outputs.
-Execution = Callable[[Any], list[list[Tensor]]]
+# Runs a batch, and returns the outputs of each of its pieces.
+Execution = Callable[[StopSignal], list[list[Tensor]]]
 
 _KNOWN_FORMS = 1024
 
@@ -41,7 +42,7 @@ class _Form:
 
 
 class Hosted:
-    def __init__(self, hosting: Hosting, is_on_accelerator: bool = False) -> None:
+    def __init__(self, hosting: Hosting, is_on_accelerator: bool) -> None:
         self._is_on_accelerator = is_on_accelerator
         # A later verdict can withdraw the plan's permissions, but work in the queue still needs its axes.
         self.plan = hosting.model.rows
@@ -53,10 +54,6 @@ class Hosted:
         self.is_on_trial = False
         self._forms: dict[Hashable, _Form] = {}
         self.update(hosting)
-
-    @property
-    def is_ready(self) -> bool:
-        return self.engine is not None
 
     @property
     def is_fresh(self) -> bool:
@@ -75,8 +72,8 @@ class Hosted:
 
     def use(self, engine: Engine | None) -> None:
         self.engine = engine
-        self.queue.policy = policy = self.hosting.model.policy()
-        policy.paused = not self.is_ready
+        self.queue.policy = policy = policy_of(self.hosting.model)
+        policy.paused = engine is None
         policy.sizes = engine.sizes if engine else ()
         if engine and engine.row_seconds:
             policy.first_rows = max(1, min(MAX_ROWS, int(SLICE_SECONDS / engine.row_seconds)))
@@ -115,7 +112,7 @@ class Hosted:
         )
         if is_as_it_came and not (is_resizable and engine.is_worth_staging()):
             feeds = _feeds(first.inputs)
-            return lambda options: [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
+            return lambda stop: [_whole(engine.run(feeds, first.outputs, stop, batch.rows, seconds))]
         requests = [
             self._inputs(work) if work.is_cut or work.row_lengths else work.job.inputs for work in pieces
         ]
@@ -123,15 +120,15 @@ class Hosted:
         lengths = [work.length for work in pieces] if lane.padded else None
         staged = engine.stage(plan, requests, length if lengths else None, filled_to)
 
-        def execute(options: Any) -> list[list[Tensor]]:
+        def execute(stop: StopSignal) -> list[list[Tensor]]:
             try:
-                outputs = _bounded(engine.run(staged, first.outputs, options, batch.rows, seconds))
+                outputs = _bounded(engine.run(staged, first.outputs, stop, batch.rows, seconds))
             except InvalidError:
                 if not lengths or len(pieces) > 1 or (length == lengths[0] and not pieces[0].row_lengths):
                     raise
                 # The model may have refused only the length that trimming, or a device's padding, gave it.
                 feeds = _feeds(self._as_sent(pieces[0]))
-                return [_whole(engine.run(feeds, first.outputs, options, batch.rows, seconds))]
+                return [_whole(engine.run(feeds, first.outputs, stop, batch.rows, seconds))]
             return merging.split(plan, outputs, rows, lengths, filled_to)
 
         return execute
@@ -141,15 +138,14 @@ class Hosted:
     ) -> Result | None:
         """Notes a finished piece of a job that was cut; with the last one, returns the job's result."""
         progress: Pieces = work.job.progress
-        # Foreseen from this piece, so that the memory is never spent.
+        # The whole reply's size is estimated from this piece, to refuse it before it takes the memory.
         _check_size(
             sum(len(each.data) for each in outputs if self.plan.output_axes.get(each.name) is not None)
             * progress.rows
             // work.rows
         )
-        # An accelerator's outputs lie in a buffer that its next batch but one overwrites.
-        is_borrowed = self.engine is None or self.engine.is_worth_staging()
-        kept = [StoredTensor.copy(each) for each in outputs] if is_borrowed else outputs
+        # An accelerator's outputs may lie in a buffer that a later batch overwrites.
+        kept = [StoredTensor.copy(each) for each in outputs] if self._is_on_accelerator else outputs
         progress.started = progress.started or started
         progress.seconds += seconds
         joined = progress.add(work.start, work.rows, kept)

@@ -235,7 +235,7 @@ class Residency:
     def _make_room(self, added: Sequence[Hosted], one_at_least: bool = False) -> bool:
         """Closes models until `added` fits or none is open. False if a busy model must first have one run."""
         excess = self._excess(added)
-        # Idle models close first, then a build that is being replaced, and then busy models, which queue again.
+        # Idle models close first, then a build that is being replaced, then busy models, which queue again.
         for victim in sorted(
             self.open_models(), key=lambda each: (1 if each in added else 2 * _is_busy(each), each.used_at)
         ):

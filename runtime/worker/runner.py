@@ -61,11 +61,14 @@ class Runner:
             self._posted.popleft()()
 
     def run(
-        self, work: Callable[[StopSignal], T], jobs: dict[Arena, list[int]], then: Callable[[Outcome[T]], object]
+        self,
+        work: Callable[[StopSignal], T],
+        jobs: dict[Arena, list[int]],
+        then: Callable[[Outcome[T]], object],
     ) -> None:
-        """Calls `work` with the signal that stops an overdue run, and then `then` on the worker's loop.
+        """Calls `work` with a signal that stops it when overdue, then `then` on the worker's loop.
 
-        While `work` runs, the ids in `jobs` are posted in their arenas, so that a crash shows what was running.
+        While `work` runs, the ids in `jobs` are posted in their arenas, which shows what ran after a crash.
         """
         if self._thread is None:
             then(self._guarded(work, jobs))

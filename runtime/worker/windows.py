@@ -30,7 +30,7 @@ class _TimeBudget:
         self._free_at = min(max(self._free_at, now) + seconds / _TIME_SHARE, now + 10 * 60)
 
     def is_due(self, sampled_at: float, used_at: float, now: float) -> bool:
-        """Whether a model that was last sampled and last used at these moments should get a new window."""
+        """Whether a model, last sampled and used at these moments, should get a new window."""
         return (
             now >= self._free_at
             and now - sampled_at >= self.interval_seconds
@@ -39,7 +39,7 @@ class _TimeBudget:
 
 
 class Windows:
-    """Every method runs on the worker's loop. `profiled` is called with a model's key and runs, on any thread."""
+    """Methods run on the worker's loop. `profiled` is called with a model's key and runs, on any thread."""
 
     def __init__(
         self,

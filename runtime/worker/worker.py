@@ -13,11 +13,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from opserve.runtime.batching.merging import UnsplittableError
+from opserve.runtime.batching.policy import rows_in
 from opserve.runtime.batching.scheduler import Batch, Scheduler, Work
 from opserve.runtime.core import errors, host
-from opserve.runtime.core.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
 from opserve.runtime.core.conversions import CONVERSIONS
-from opserve.runtime.batching.policy import rows_in
+from opserve.runtime.core.messages import Hosting, Job, Opened, Report, Result, WorkerSettings
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.engines.failures import DeviceFaultError, DeviceFullError
@@ -25,9 +25,9 @@ from opserve.runtime.ipc.arena import Arena
 from opserve.runtime.ipc.pace import Pace
 from opserve.runtime.ipc.process import is_same_user
 from opserve.runtime.worker import trials
+from opserve.runtime.worker.converter import Converter
 from opserve.runtime.worker.feeder import Feeder
 from opserve.runtime.worker.hosted import Hosted
-from opserve.runtime.worker.converter import Converter
 from opserve.runtime.worker.residency import Residency
 from opserve.runtime.worker.runner import Outcome, Runner
 from opserve.runtime.worker.supervisor import SupervisorClient
@@ -42,9 +42,11 @@ _WRITABLE = select.EPOLLOUT
 
 
 class Worker:
-    """A crash of the worker loses nothing, because each feeder keeps its jobs until they are answered."""
+    """A crash loses nothing, because each feeder keeps its jobs until they are answered."""
 
-    def __init__(self, settings: WorkerSettings, listener: socket.socket, supervisor: SupervisorClient) -> None:
+    def __init__(
+        self, settings: WorkerSettings, listener: socket.socket, supervisor: SupervisorClient
+    ) -> None:
         self.runner = Runner(settings)
         self.residency = Residency(settings, self.runner, self._fail_waiting, supervisor)
         self._windows = Windows(settings, self.residency, self.runner, supervisor.profiled)
@@ -52,6 +54,7 @@ class Worker:
         self._supervisor = supervisor
         self._listener = listener
         self._is_accepting = True
+        self._is_accelerator = settings.device.is_accelerator
         self._profiling = bool(settings.profile_interval_seconds)
         self._scheduler: Scheduler[Job] = Scheduler()
         self._feeders: dict[int, Feeder] = {}
@@ -90,7 +93,9 @@ class Worker:
     def host(self, hosting: Hosting, make_room: bool) -> Future[Opened] | None:
         """Adds a model, or updates its settings or its build. Returns the load that this began, if any."""
         models = self.residency.models
-        hosted = models.get(hosting.model.key) or models.setdefault(hosting.model.key, Hosted(hosting))
+        hosted = models.get(hosting.model.key) or models.setdefault(
+            hosting.model.key, Hosted(hosting, self._is_accelerator)
+        )
         if swap := self.residency.update(hosted, hosting):
             return swap
         if hosting.eager and (make_room or hosted.engine or self.residency.has_room(hosted)):
@@ -168,7 +173,7 @@ class Worker:
             feeder.close()
 
     def _cancel(self, works: Iterable[Work[Job]]) -> None:
-        """Frees the jobs' tensors at once. The scheduler only drops the work when it reaches a lane's front."""
+        """Frees the jobs' tensors at once. The scheduler only drops work at a lane's front."""
         running = {work for batch in self._running for work in batch.pieces}
         keys = set()
         for work in works:
@@ -183,19 +188,21 @@ class Worker:
         self.residency.advance()
 
     def _should_stage(self) -> bool:
-        """Whether enough work waits for a second batch, as large as the running one, to be staged behind it."""
+        """Whether enough work waits to stage a second batch, as large as the running one."""
         if len(self._running) > 1:
             return False
         (running,) = self._running
         unanswered = sum(len(feeder.waiting) for feeder in self._feeders.values())
-        return unanswered >= 2 * len(running.pieces) or running.pieces[-1].is_cut
+        return unanswered >= 2 * len(running.pieces) or any(piece.is_cut for piece in running.pieces)
 
     def _start(self, batch: Batch[Job]) -> None:
         job = batch.pieces[0].job
         self._running.append(batch)
         if job.conversion:
             converted = functools.partial(self._finish_conversion, batch)
-            return self.runner.run(lambda _: self._converter.convert(job), {job.origin.replies: [job.id]}, converted)
+            return self.runner.run(
+                lambda _: self._converter.convert(job), {job.origin.replies: [job.id]}, converted
+            )
         hosted = self.residency.models[job.key]
         hosted.in_flight += 1
         finish = functools.partial(self._finish, hosted, batch)
@@ -257,9 +264,7 @@ class Worker:
             batch.rows if batch.lane.divisible else rows_in(hosted.hosting.model, batch.pieces[0].job.inputs)
         )
         for feeder, answers in results.items():
-            feeder.send_outputs(
-                Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted)
-            )
+            feeder.send_outputs(Report(answers, key, rows, outcome.started, outcome.seconds, limit, counted))
             counted = False
 
     def _collect(

@@ -140,7 +140,7 @@ class Inference(Call[list[Buffer]]):
                 return self.deliver(error, None)
         self.start(self._is_large and may_wait)
 
-    def decode(self, model: Model) -> InferRequest:
+    def decode(self, model: Model | None) -> InferRequest:
         message, raw = self._message, self._raw or self._message.raw_input_contents
         self._message, self._raw = None, ()  # The queue's bounds count only the decoded tensors.
         check_counts(len(message.inputs), len(message.outputs))

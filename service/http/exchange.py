@@ -1,4 +1,4 @@
-"""An inference over HTTP, from headers and body to a reply. The fast path and ASGI both use exactly this."""
+"""An inference over HTTP, from headers and body to a reply. The fast path and ASGI both use this code."""
 
 import re
 import threading
@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.model import REFORMAT, Model
+from opserve.runtime.core.conversions import CONVERSIONS
+from opserve.runtime.core.model import Model
 from opserve.runtime.core.request import Cancellable
 from opserve.runtime.core.tensors import Buffer, Tensor
 from opserve.runtime.layouts.conversion import parse_conversion
-from opserve.runtime.serving.binding import Binder
 from opserve.service.dataplane import LARGE_BYTES, TIMING_HEADER, Call, Dataplane, Target
 from opserve.service.http import compression, decoding, encoding
 from opserve.service.protocol.request import InferRequest, sendable
@@ -24,12 +24,11 @@ JSON: Headers = ((b"content-type", b"application/json"),)
 LENGTH_HEADER = "inference-header-content-length"
 
 _BINARY, _LENGTH_FIELD = (b"content-type", b"application/octet-stream"), LENGTH_HEADER.encode()
-_REFORMAT = Binder(REFORMAT)
 _MAX_NAME_LENGTH = 1024
 _SAFE_ID = re.compile(r"[!-~]{1,128}")
 # Writing a tensor as JSON, or compressing it, costs about as much as reading this many times its size.
 _GROWTH = 16
-# Bodies that inflate to more take turns: each costs its sender a thousandth of the memory that it takes.
+# Bodies that inflate to more than this take turns, since a tiny request can inflate a thousandfold.
 _SHARED_INFLATED_BYTES = 16 << 20
 _inflating_alone = threading.Lock()
 
@@ -73,7 +72,7 @@ class Head:
             ((b"x-request-id", request_id.encode()),) if _SAFE_ID.fullmatch(request_id) else ()
         )
 
-    def decode(self, body: Buffer, model: Model) -> InferRequest:
+    def decode(self, body: Buffer, model: Model | None) -> InferRequest:
         coding = self.request_coding
         if not coding:
             return decoding.decode(body, self.json_bytes, model)
@@ -101,7 +100,7 @@ class Exchange(Call[Reply]):
         # Deflate shrinks a thousandfold at most.
         self.start((1000 * size if head.request_coding else head.json_bytes or size) > LARGE_BYTES)
 
-    def decode(self, model: Model) -> InferRequest:
+    def decode(self, model: Model | None) -> InferRequest:
         body, self._body = self._body, b""
         return self._head.decode(body, model)
 
@@ -133,17 +132,22 @@ class Exchange(Call[Reply]):
 
 
 class ReformatExchange(Exchange):
+    """A layout conversion. It is read and answered like an inference, but addresses no model."""
+
     __slots__ = ()
 
-    def find(self) -> Binder:
-        return _REFORMAT
+    def resolve(self) -> bool:
+        self.subject = CONVERSIONS
+        return True
 
-    def submit(self, binder: Binder, request: InferRequest) -> tuple[Cancellable, int]:
+    def submit(self, request: InferRequest) -> tuple[Cancellable, int]:
         if len(request.inputs) != 1:
             raise errors.InvalidError(f"a reformat request has one input, not {len(request.inputs)}")
+        if request.classes:
+            raise errors.InvalidError("a reformat request cannot ask for classification")
         (tensor,) = request.inputs
         conversion = parse_conversion(sendable(request.parameters or {}))
         tensor.name = request.outputs[0] if request.outputs else tensor.name
         if len(tensor.name) > _MAX_NAME_LENGTH:  # No model bounds it, and replies' beginnings are cached.
             raise errors.InvalidError(f"a tensor's name may have at most {_MAX_NAME_LENGTH} characters")
-        return self.dataplane.executor.reformat(tensor, conversion, request.options, self.answered), 1
+        return self.dataplane.executor.pool.convert(tensor, conversion, request.options, self.answered), 1

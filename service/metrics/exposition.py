@@ -25,7 +25,7 @@ _DEVICE_HELP = {
 
 
 class Scrape(Collector):
-    """Of totals that were just collected."""
+    """Renders the metrics once. Call `Totals.collect` first."""
 
     def __init__(self, runtime: Runtime, totals: Totals) -> None:
         self._runtime, self._totals = runtime, totals
@@ -49,8 +49,8 @@ class Scrape(Collector):
     def _read(self, workers: DeviceWorkers) -> dict[str, float | None]:
         name, status, handovers = workers.device.name, workers.main.status, self._totals.handovers
         return {
-            "queue_depth": sum(each.waiting[name] for each in handovers),
-            "queue_fill_ratio": max(each.fill[name] for each in handovers),
+            "queue_depth": self._totals.queue_depth(name),
+            "queue_fill_ratio": max(each.queues.fill_by_device[name] for each in handovers),
             "device_busy_seconds_total": self._totals.busy_seconds[name],
             "worker_restarts_total": workers.restarts,
             "device_up": workers.main.is_up,

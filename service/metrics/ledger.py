@@ -9,15 +9,15 @@ import numpy as np
 
 from opserve.runtime.core.errors import OpserveError
 from opserve.runtime.core.messages import Report
-from opserve.runtime.core.model import Model
+from opserve.runtime.core.model import Identity
 from opserve.runtime.core.request import Answer
 from opserve.runtime.core.tensors import Array
 from opserve.service.status import status_of
 
 Vector = list[float]
-# What is counted of a model, and its labels.
+# The kind of a count, and the values of its labels.
 Series = tuple[str, tuple[str, ...]]
-# Each with its model's key.
+# Counts since the last handover, each with the key of its version.
 Delta = list[tuple[int, Series, Vector]]
 
 SECONDS_BUCKETS = np.array(
@@ -29,7 +29,7 @@ STAGES = ("request", "decode", "queue", "compute", "encode")
 
 # A request: the seconds of each of STAGES, the moment of the reply, and the rows. A run: rows and seconds.
 _pack_request, _pack_run = struct.Struct(f"{len(STAGES) + 2}d").pack, struct.Struct("2d").pack
-# Summing up more at once would show in the latency of the request that it falls on.
+# Summing more samples at once would visibly delay the request that triggers it.
 _BACKLOG_BYTES = 48 << 10
 
 
@@ -80,7 +80,7 @@ class Ledger:
         counts[0] += 1
         counts[1] += seconds
 
-    def stepped(self, model: Model, rows: int, result: Answer | OpserveError) -> None:
+    def stepped(self, model: Identity, rows: int, result: Answer | OpserveError) -> None:
         if isinstance(result, Answer):
             queue, run = result.queue_seconds, result.run_seconds
             self.succeeded(model.key, rows, time.monotonic(), queue + run, 0.0, queue, run, 0.0)

@@ -11,7 +11,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from opserve.runtime.core.model import REFORMAT, Model
+from opserve.runtime.core.conversions import CONVERSIONS
+from opserve.runtime.core.model import Identity, Model
 from opserve.runtime.runtime import Runtime
 from opserve.service.metrics.ledger import OP_BUCKETS, ROW_BUCKETS, SECONDS_BUCKETS
 from opserve.service.metrics.totals import Counts, Totals
@@ -19,7 +20,7 @@ from opserve.service.status import CLIENT_GONE
 
 _OP = ("device", "op_type")
 
-# By what the ledger calls it: the name, further labels, buckets and help.
+# For each kind of series in the ledger: the metric's name, further labels, buckets and help.
 _HISTOGRAMS = {
     "op": ("opserve_op_duration_seconds", _OP, OP_BUCKETS, "Time of one node's call, in sampled runs."),
     "request": (
@@ -97,11 +98,11 @@ def _histogram_template(kind: str, model: str, version: int, values: tuple[str, 
 
 
 def model_series(runtime: Runtime, totals: Totals) -> list[bytes]:
-    """Parts of the exposition, in order."""
-    served = {each.key: each for each in runtime.executor.catalog}
-    texts = [_states(runtime, totals, served.values())]
-    for key, model in (served | {REFORMAT.key: REFORMAT}).items():
-        counts = totals.counts[key]
+    """The text of every version's series, as parts to be joined."""
+    served: list[Identity] = [*runtime.executor.catalog, CONVERSIONS]
+    texts = [_states(runtime, totals, served)]
+    for model in served:
+        counts = totals.counts[model.key]
         if counts.text is None:
             counts.text = _counted(model, counts)
         texts.append(counts.text)
@@ -113,7 +114,7 @@ def model_series(runtime: Runtime, totals: Totals) -> list[bytes]:
 
 
 class _Lines(defaultdict[str, list[str]]):
-    """By metric."""
+    """Lines of Prometheus text, by metric name."""
 
     def __init__(self) -> None:
         super().__init__(list)
@@ -125,8 +126,8 @@ class _Lines(defaultdict[str, list[str]]):
         return {name: "".join(lines).encode() for name, lines in self.items()}
 
 
-def _states(runtime: Runtime, totals: Totals, served: Iterable[Model]) -> dict[str, bytes]:
-    """What can change while nothing is counted."""
+def _states(runtime: Runtime, totals: Totals, served: Iterable[Identity]) -> dict[str, bytes]:
+    """The gauges. They can change while nothing is counted, so their text is never cached."""
     lines, pending, now = _Lines(), totals.pending(), time.monotonic()
     for entry in runtime.registry:
         own = entry.name, entry.number
@@ -134,16 +135,16 @@ def _states(runtime: Runtime, totals: Totals, served: Iterable[Model]) -> dict[s
             lines.add("opserve_model_ready", *own, int(bool(entry.loaded)))
         for device, opened in entry.loaded.opened.items() if entry.loaded else ():
             lines.add("opserve_cpu_fallback_nodes", *own, opened.cpu_fallback_nodes, ("device", device))
-    for model in (*served, REFORMAT):
+    for model in served:
         own = model.name, model.version
-        if model is not REFORMAT:
+        if isinstance(model, Model):
             lines.add("nv_inference_pending_request_count", *own, pending[model.key])
         for device, sampled in totals.counts[model.key].sampled.items():
             lines.add("opserve_profile_age_seconds", *own, round(now - sampled.at, 3), ("device", device))
     return lines.joined()
 
 
-def _counted(model: Model, counts: Counts) -> dict[str, bytes]:
+def _counted(model: Identity, counts: Counts) -> dict[str, bytes]:
     lines, own = _Lines(), (model.name, model.version)
     for (kind, values), vector in counts.series.items():
         if kind in _HISTOGRAMS:
@@ -159,7 +160,7 @@ def _counted(model: Model, counts: Counts) -> dict[str, bytes]:
             lines.add("opserve_op_estimated_seconds_total", *own, vector[0], *labels)
     for device, sampled in counts.sampled.items():
         lines.add("opserve_profile_info", *own, 1, ("device", device), ("timing", sampled.timing))
-    if model is not REFORMAT:
+    if isinstance(model, Model):
         _add_tritons(lines, model, counts)
     return lines.joined()
 

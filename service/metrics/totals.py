@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
+from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.model import Model
+from opserve.runtime.core.readings import QueueReading
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.ipc.peer import PeerLostError
 from opserve.runtime.runtime import Runtime
-from opserve.runtime.serving.pool import Pool
 from opserve.service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histograms
 
 # Op types come from uploaded files. Past this many in one model, the rest count as one.
@@ -27,18 +28,16 @@ class Handover(msgspec.Struct):
     """One process's counts since the last handover, and its view of the queues now."""
 
     delta: Delta
-    waiting: dict[str, int]
-    fill: dict[str, float]
-    pending: dict[int, int]
+    queues: QueueReading
 
-    @classmethod
-    def of(cls, ledger: Ledger, pool: Pool) -> "Handover":
-        return cls(ledger.take(), pool.waiting(), pool.fill(), pool.pending_by_model())
+    @property
+    def waiting(self) -> dict[str, int]:
+        return self.queues.waiting_by_device
 
 
 @dataclass
 class Sampled:
-    """The op shares of a model's latest window on one device."""
+    """Each op type's share of the time, in a version's latest profile window on one device."""
 
     timing: str
     at: float = 0.0
@@ -55,7 +54,7 @@ class Counts:
     series: dict[Series, Vector] = field(default_factory=dict)
     # By device.
     sampled: dict[str, Sampled] = field(default_factory=dict)
-    # What the last scrape made of `series`, by metric, until one of them changes.
+    # The Prometheus text of `series` by metric name, cached until a series changes.
     text: dict[str, bytes] | None = None
 
     def add(self, series: Series, vector: Vector) -> None:
@@ -89,7 +88,7 @@ class Counts:
 
 
 class Totals(Ledger):
-    """Also the supervisor's own ledger, and the runtime's observer."""
+    """The sums over all processes. It is also the supervisor's own ledger, and the runtime's observer."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -129,19 +128,22 @@ class Totals(Ledger):
             with contextlib.suppress(PeerLostError):
                 handovers.append(self._accept(await answer))
 
-        handovers = [self._accept(Handover.of(self, runtime.pool))]
+        handovers = [self._accept(Handover(self.take(), runtime.pool.read_queues()))]
         if asked := [asyncio.create_task(ask(answer)) for answer in self.ask_followers()]:
             # A late answer still counts, at the next scrape.
             await asyncio.wait(asked, timeout=_MIRROR_SECONDS)
         self.handovers = handovers
-        for key in self.counts.keys() - runtime.registry.by_key.keys():
+        for key in self.counts.keys() - {CONVERSIONS.key, *runtime.registry.by_key}:
             del self.counts[key]
         for counts in self.counts.values():
             if counts.text is None:
                 counts.share_out_run_time()
 
+    def queue_depth(self, device: str) -> int:
+        return sum(each.queues.waiting_by_device[device] for each in self.handovers)
+
     def pending(self) -> Counter[int]:
-        return sum((Counter(each.pending) for each in self.handovers), Counter())
+        return sum((Counter(each.queues.waiting_by_key) for each in self.handovers), Counter())
 
     def _accept(self, handover: Handover) -> Handover:
         for key, (kind, labels), vector in handover.delta:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from opserve.runtime.core.model import REFORMAT
+from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.service.access import Need
 from opserve.service.dataplane import TIMING_HEADER, Target
 from opserve.service.http import bodies, decoding
@@ -25,7 +25,7 @@ async def infer(request: Request) -> Response:
 @route("POST", "/v2/reformat", Need.API, decoding.Body)
 async def reformat(request: Request) -> Response:
     """Converts one tensor between the layouts named by the parameters `from` and `to`."""
-    return await _exchange(request, ReformatExchange, (REFORMAT.name, None))
+    return await _exchange(request, ReformatExchange, (CONVERSIONS.name, None))
 
 
 def head_of(request: Request, target: Target, max_bytes: int | None = None) -> Head:

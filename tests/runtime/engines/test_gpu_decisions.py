@@ -16,9 +16,9 @@ from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.engines import gauges
 from opserve.runtime.engines.capturing import CaptureRecord, ReplayChecks
 from opserve.runtime.engines.discovery import nvml_name
+from opserve.runtime.engines.failures import CaptureError, DeviceFaultError, DeviceFullError
 from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.providers import environment_for, memory_options, provider_chain
-from opserve.runtime.engines.failures import CaptureError, DeviceFaultError, DeviceFullError
 from opserve.runtime.engines.session import Session
 from opserve.runtime.engines.tensorrt import COMPILE_SECONDS, COMPILED_ROWS, TensorRtEngine, cache_options
 from opserve.runtime.graphs.reading.inspection import inspect

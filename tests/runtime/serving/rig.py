@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import uvloop
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting, WorkerSettings
@@ -19,8 +20,8 @@ from opserve.runtime.core.model import Model
 from opserve.runtime.core.request import Options
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import Tensor, TensorSpec
-from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.failures import DeviceFullError
+from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.ipc.process import address_of, private_listener
 from opserve.runtime.serving.executor import Executor
 from opserve.runtime.serving.pool import Endpoint, Pool, PoolSettings
@@ -30,12 +31,17 @@ MB = 1 << 20
 ROWS = RowPlan(True, "", {"x": 0, "s": 0}, {"y": 0})
 
 
-def model(key, size_mb=10, **more):
+def model(key, **more):
     """Its fake session answers y = x + s, where `s` is optional, and refuses a negative x."""
     x, y = (TensorSpec(name, "FP32", (-1, -1)) for name in "xy")
     inputs = x, TensorSpec("s", "FP32", (-1, -1), optional=True)
     fields = {"inputs": inputs, "outputs": (y,), "rows": ROWS, "confirmed": True, **more}
-    return Model(key=key, name=f"m{key}", version=1, size_bytes=size_mb * MB, **fields)
+    return Model(key=key, name=f"m{key}", version=1, **fields)
+
+
+def build(adds=0, size_mb=10):
+    """Its fake session adds a number to every answer, which shows the build that ran."""
+    return Build("fake.onnx", size_mb * MB, options={"adds": str(adds)})
 
 
 def x_of(value=1, rows=1, width=1):
@@ -59,18 +65,23 @@ class Card:
         # How many models fit, and how many may be open during a run.
         self.places = self.places_in_run = 10**6
         self.run_seconds = 0
+        # What the builds that fail to open would add.
+        self.broken = set()
         self.before_opening = lambda profile: None
 
     def open_keys(self):
         return sorted(each.key for each in self.sessions)
 
-    def open(self, key, threads, profile):
+    def open(self, key, adds, threads, profile):
         self.opened.append(key)
         self.may_open.wait()
         self.before_opening(profile)
+        if adds in self.broken:
+            raise InvalidError("the model cannot be loaded")
         if len(self.sessions) >= self.places:
             raise DeviceFullError("the device's memory is full")
-        session = SimpleNamespace(key=key, threads=threads, is_profiled=profile, run=self.run, placement=list)
+        run = functools.partial(self.run, adds)
+        session = SimpleNamespace(key=key, threads=threads, is_profiled=profile, run=run, placement=list)
 
         def traces(*_):
             session.is_profiled = False
@@ -81,7 +92,7 @@ class Card:
         self.peak = max(self.peak, len(self.sessions))
         return session
 
-    def run(self, feeds, *_):
+    def run(self, adds, feeds, *_):
         self.is_running = True
         self.may_run.wait()
         time.sleep(self.run_seconds)
@@ -90,14 +101,16 @@ class Card:
             raise DeviceFullError("the device's memory is full")
         if (feeds["x"] < 0).any():
             raise InvalidError("x is negative")
-        return {"y": feeds["x"] + feeds.get("s", 0)}
+        return {"y": feeds["x"] + feeds.get("s", 0) + adds}
 
 
 class LocalWorker:
     def __init__(self, card, device, budget_mb, profile_seconds, is_spare, supervisor):
         class FakeEngine(OrtEngine):
             def open(self, hosting, device, profile):
-                return card.open(hosting.model.key, device.threads, profile)
+                return card.open(
+                    hosting.model.key, int(hosting.build.options["adds"]), device.threads, profile
+                )
 
             def close(self):
                 card.sessions[:] = [each for each in card.sessions if each is not self._session]
@@ -124,6 +137,10 @@ class LocalWorker:
     async def do(self, function, *arguments):
         return await asyncio.wrap_future(self.post(function, *arguments))
 
+    async def host(self, model, build, eager=True):
+        if load := await self.do(self.worker.host, Hosting(model=model, build=build, eager=eager), True):
+            await asyncio.wrap_future(load)
+
     async def tidy(self):
         await self.do(self.worker.tidy)
 
@@ -135,7 +152,7 @@ class LocalWorker:
 
 class Rig:
     def __init__(self, max_rows=1000, max_bytes=1 << 30, budget_mb=10**5, profile_seconds=0, **device):
-        self.card, self.put_back = Card(), []
+        self.card, self.put_back, self.stepped = Card(), [], []
         supervisor = SimpleNamespace(
             profiled=lambda *_: None,
             judged=lambda *_: None,
@@ -147,7 +164,10 @@ class Rig:
         self.spare = LocalWorker(*arguments, 0, True, supervisor)
         endpoint = Endpoint("cpu", address_of(self.main.listener), address_of(self.spare.listener))
         self.pool = Pool(PoolSettings((endpoint,), max_rows, max_bytes, 60), lambda *_: None)
-        self.executor = Executor(self.pool, lambda *_: None)
+        self.executor = Executor(self.pool, self._note_step)
+
+    def _note_step(self, subject, rows, result):
+        self.stepped.append((subject.key, rows, isinstance(result, Exception)))
 
     async def __aenter__(self):
         return self
@@ -159,13 +179,12 @@ class Rig:
         self.main.stop()
         self.spare.stop()
 
-    async def add(self, *models, eager=True):
+    async def add(self, *models, eager=True, size_mb=10):
         for each in models:
             self.executor.publish(each)
             if not each.pipeline:
-                await self.spare.do(self.spare.worker.host, Hosting(each, None, False), False)
-                if load := await self.main.do(self.main.worker.host, Hosting(each, None, eager), True):
-                    await asyncio.wrap_future(load)
+                await self.spare.host(each, build(size_mb=size_mb), eager=False)
+                await self.main.host(each, build(size_mb=size_mb), eager)
 
     def send(self, key, inputs=None, **options):
         """Submits at once. Returns the work, and a future of its answer or error."""

@@ -18,7 +18,7 @@ from opserve.runtime.ipc.frames import FrameReader, frame
 from opserve.runtime.ipc.process import address_of, private_listener
 from opserve.runtime.serving import link
 from opserve.runtime.serving.pool import Endpoint, Pool, PoolSettings
-from opserve.runtime.worker.connection import Connection
+from opserve.runtime.worker.feeder import Feeder
 from tests.runtime.serving.rig import Rig, in_loop, model, until, value_of, x_of
 
 
@@ -31,7 +31,7 @@ class Puppet:
     async def receive(self):
         """Accepts the next connection, and returns its first jobs."""
         await until(lambda: select.select([self.listener], [], [], 0)[0])
-        self.connection, jobs = Connection(self.listener.accept()[0], self.poller), []
+        self.connection, jobs = Feeder(self.listener.accept()[0], self.poller), []
         await until(lambda: [jobs.extend(each.jobs) for each in self.connection.receive()] and jobs)
         return jobs
 
@@ -125,7 +125,7 @@ async def test_a_link_without_descriptors_refuses_leaks_none_and_recovers(monkey
     pool, main, _ = puppets()
     with descriptors_left(count):
         assert "Too many open files" in str(await value_of(send(pool, 1)[1]))
-        assert pool.is_cut_off() and pool.fill() == {"cpu": 0}
+        assert pool.is_cut_off() and pool.read_queues().fill_by_device == {"cpu": 0}
         for each in [os.open(os.devnull, os.O_RDONLY) for _ in range(count)]:
             os.close(each)
     _, result = send(pool, 1, 3)
@@ -171,7 +171,7 @@ async def test_a_process_that_stops_reading_holds_up_no_other():
             greet()
             jobs = [Job(each, 1, x_of(width=256)) for each in range(2000)]
             await asyncio.to_thread(client.sendall, frame(Submission(jobs, [])))
-            await until(lambda: any(each._unsent for each in list(rig.main.worker._connections.values())))
+            await until(lambda: any(each._unsent for each in list(rig.main.worker._feeders.values())))
             assert await rig.infer(1, x_of(4)) == 4
             reader, answered = FrameReader(), []
             client.settimeout(30)

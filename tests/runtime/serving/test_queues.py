@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.model import Pipeline, State, StateLink, Step
+from opserve.runtime.core.model import Pipeline, PipelineStep, State, StateLink
 from opserve.runtime.core.tensors import StoredTensor, Tensor
 from opserve.runtime.serving import sequences as state
 from tests.runtime.serving.rig import MB, Rig, in_loop, model, until, value_of, x_of
@@ -19,7 +19,7 @@ START = {"sequence_id": 1, "sequence_start": True}
 
 def pipeline(key, *steps):
     """Each step is a model's key, the tensor that it reads and the one that it writes."""
-    made = tuple(Step(f"m{called}", {"x": source}, {"y": target}) for called, source, target in steps)
+    made = tuple(PipelineStep(f"m{called}", {"x": source}, {"y": target}) for called, source, target in steps)
     return model(key, pipeline=Pipeline(made, ("y",)))
 
 
@@ -41,7 +41,7 @@ async def test_a_model_that_fills_the_queue_leaves_another_its_room(shape):
         assert [await value_of(result) for _, result in first + second] == [1] * len(first) + [2] * len(
             second
         )
-        assert rig.pool.fill() == {"cpu": 0}
+        assert rig.pool.read_queues().fill_by_device == {"cpu": 0}
 
 
 @in_loop
@@ -50,7 +50,7 @@ async def test_a_flood_on_a_pipeline_leaves_its_steps_to_their_own_callers():
         await rig.add(model(1), pipeline(2, (1, "x", "y")))
         await rig.occupy(1)
         assert len(flood(rig, 2)) == 20
-        await until(lambda: rig.pool.waiting()["cpu"] >= 19)
+        await until(lambda: rig.pool.read_queues().waiting_by_device["cpu"] >= 19)
         assert len(flood(rig, 1)) >= 18
 
 
@@ -66,7 +66,7 @@ async def test_abandoned_bytes_count_until_the_worker_has_dropped_them(width):
                 await asyncio.sleep(0)
                 work.cancel()
         rig.card.may_run.set()
-        await until(lambda: rig.pool.fill() == {"cpu": 0})
+        await until(lambda: rig.pool.read_queues().fill_by_device == {"cpu": 0})
         assert await rig.infer(2) == 1
 
 
@@ -133,7 +133,7 @@ async def test_work_that_ends_badly_frees_its_tensors_without_the_collector(no_c
         del work, result
         await until(lambda: alive() is None)
         rig.card.may_run.set()
-        await until(lambda: rig.pool.fill() == {"cpu": 0})
+        await until(lambda: rig.pool.read_queues().fill_by_device == {"cpu": 0})
 
 
 @in_loop

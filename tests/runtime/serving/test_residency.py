@@ -120,7 +120,8 @@ async def test_a_model_opens_unprofiled_where_no_trace_can_be_written():
 @in_loop
 async def test_a_profile_window_stays_within_the_budget(budget_mb, is_other_stale, is_profiled):
     async with Rig(budget_mb=budget_mb, profile_seconds=1e-6) as rig:
-        await rig.add(model(1), model(2, size_mb=30))
+        await rig.add(model(1))
+        await rig.add(model(2), size_mb=30)
         if is_other_stale:
             rig.main.residency.models[2].used_at -= 1000
         for _ in range(20):
