@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.rows import PadPlan, RowPlan
+from opserve.runtime.core.rows import MAX_PADDED_LENGTH, PadPlan, RowPlan
 from opserve.runtime.core.tensors import DTYPES, Array, Shape, Tensor
 
 _NO_PADDING = PadPlan("", {}, {})
@@ -49,12 +49,13 @@ def is_paddable(padding: PadPlan, mask: Tensor) -> bool:
 
 
 def common_length(padding: PadPlan, shapes: Mapping[str, Shape]) -> int | None:
-    """A request's length, if all its inputs agree on one."""
+    """A request's length, if all its inputs agree on one and the proof of padding covers it."""
     lengths = {
         shapes[name][axis] if axis < len(shapes.get(name, ())) else None
         for name, axis in padding.input_axes.items()
     }
-    return lengths.pop() if len(lengths) == 1 else None
+    length = lengths.pop()
+    return length if length and not lengths and length <= MAX_PADDED_LENGTH else None
 
 
 def take_rows(plan: RowPlan, arrays: Mapping[str, Array], start: int, rows: int) -> list[Tensor]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, cast
 import msgspec
 import numpy as np
 
-from opserve.runtime.core.conversions import Conversion as Conversion
+from opserve.runtime.core.conversions import Conversion
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.tensors import DATATYPES, FLOATS, Array, Shape
 from opserve.runtime.layouts import moves
