@@ -59,7 +59,7 @@ def test_the_environment_is_under_300_mb(root):
 
 def test_the_optional_parts_import(buildah, container):
     modules = "grpc_health, obstore, opentelemetry.sdk, onnxruntime.quantization"
-    script = f"import opserve.runtime, {modules}; print('imported')"
+    script = f"import opserve.service, {modules}; opserve.Runtime().close(); print('imported')"
     assert buildah("run", "--isolation=chroot", container, "python", "-c", script) == "imported\n"
 
 
