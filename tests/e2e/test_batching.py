@@ -239,3 +239,43 @@ def test_a_split_request_whose_reply_would_be_too_large_fails_early(server, name
     server.batching(name, max_batch_size=16)
     assert "a reply may hold" in error(server.call(name, {"x": models.floats(20_000, 1)}), 413)
     assert runs(server, name) == 1
+
+
+def test_a_trial_that_times_out_is_tried_again_on_real_requests(server, name):
+    """Generated inputs ask this model for hours of work."""
+    model = models.parse(
+        """(float[N, 2] x, float effort) => (float[N, 2] y) {
+            size = Abs(effort) scaled = Mul(size, many) turns = Cast<to = 7>(scaled)
+            y = Loop(turns, go, x) <body = turn (int64 i, bool on, float[N, 2] old)
+                => (bool still, float[N, 2] new) { still = Identity(on) new = Neg(old) }> }""",
+        many=np.float32(1e12),
+        go=np.True_,
+    )
+    server.upload(name, model)
+    assert "real requests" in server.batching(name)["reason"]
+    server.infer(name, {"x": models.floats(3, 2), "effort": np.array(0, np.float32)})
+    eventually(lambda: server.batching(name)["merging"])
+
+
+def test_string_tokens_are_padded_and_lists_of_other_lengths_still_merge(server, name):
+    model = models.parse(
+        """(string[N, L] words, float[N, L] mask, int64[N, K] items) => (float[N, K] y) {
+            ids = ai.onnx.ml.LabelEncoder<keys_strings = ["alpha", "echo"], values_int64s = [1, 2]>(words)
+            scores = Gather(table, ids) kept = Mul(scores, mask) total = ReduceSum(kept, one)
+            offsets = Gather(table, items) y = Add(total, offsets) }""",
+        table=models.floats(100),
+        one=np.int64([1]),
+    )
+    server.upload(name, model)
+    assert server.batching(name)["padding"]
+    random = np.random.default_rng(0)
+    for sizes in ([(20 + at, 20 + at) for at in range(4)], [(6, 3)] * 4):
+        requests = [
+            {
+                "words": random.choice(np.array(["alpha", "echo", "é"], object), (1, length)),
+                "mask": np.ones((1, length), np.float32),
+                "items": random.integers(0, 100, (1, count)),
+            }
+            for length, count in sizes
+        ]
+        assert check_together(server, name, model, requests) < 4

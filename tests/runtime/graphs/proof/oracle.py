@@ -1,5 +1,7 @@
 """Checks a plan against onnxruntime, by running requests alone and together."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -59,7 +61,9 @@ def requests_for(model, plan, counts=(1, 3, 2), other=5, seed=0):
             if axis is not None:
                 shape[axis] = count
             array = rng.normal(size=shape) if dtype.kind == "f" else rng.integers(1, 3, shape)
-            request[value.name] = np.asarray(array, dtype)
+            request[value.name] = np.asarray(
+                rng.choice(["a b", "b", "c a"], shape) if dtype == "O" else array, dtype
+            )
             if axis is None:
                 request[value.name] = requests[0][value.name]
     return requests
@@ -104,6 +108,43 @@ def assert_merges(run, plan, requests):
         for name, actual in _take(together, plan.output_axes, range(start, stop)).items():
             _same(actual, expected[name])
         start = stop
+    for hostile in _hostile(plan, requests[0]):
+        _assert_unharmed(run, plan, requests, alone, hostile)
+
+
+def _hostile(plan, request):
+    """One row of the request with all of its values, and then only some, made extreme."""
+    row, rng = _take(request, plan.input_axes, [0]), np.random.default_rng(0)
+    for kind in range(5):
+        for share in (1, 0.4):
+            hostile = dict(row)
+            for name, array in row.items():
+                if plan.input_axes[name] is None or array.dtype.kind not in "fiu":
+                    continue
+                if array.dtype.kind == "f":
+                    extremes = (np.nan, np.inf, -np.inf, np.finfo(array.dtype).max, np.finfo(array.dtype).min)
+                else:
+                    # Valid integers let the floats beside them through.
+                    extremes = (array, array, array, np.iinfo(array.dtype).max, 0)
+                chosen = rng.random(array.shape) < share
+                hostile[name] = np.where(chosen, extremes[kind], array).astype(array.dtype)
+            yield hostile
+
+
+def _assert_unharmed(run, plan, requests, alone, hostile):
+    """A hostile row changes no neighbour's answer, and learns nothing of its neighbours."""
+    first, last = requests[0], requests[-1]
+    rows, more = _rows(plan, first), _rows(plan, last)
+    try:
+        answers = run(_merged(plan, [hostile, first, hostile, last, hostile]))
+        swapped = run(_merged(plan, [hostile, last, hostile, first, hostile]))
+    except ENGINE_ERRORS:
+        return
+    for expected, start, count in ((alone[0], 1, rows), (alone[-1], rows + 2, more)):
+        for name, actual in _take(answers, plan.output_axes, range(start, start + count)).items():
+            _same(actual, expected[name])
+    for name, own in _take(answers, plan.output_axes, [0, -1]).items():
+        _same(_take(swapped, plan.output_axes, [0, -1])[name], own)
 
 
 def assert_rows_alike(run, plan, request):
@@ -113,6 +154,12 @@ def assert_rows_alike(run, plan, request):
         expected = _take(answers, plan.output_axes, order)
         for name, actual in run(_take(request, plan.input_axes, order)).items():
             _same(actual, expected[name])
+    others = [_take(request, plan.input_axes, [row]) for row in range(1, rows)]
+    for hostile in _hostile(plan, request):
+        with contextlib.suppress(*ENGINE_ERRORS):
+            for name, actual in run(_merged(plan, [hostile, *others])).items():
+                if (axis := plan.output_axes[name]) is not None:
+                    _same(np.delete(actual, 0, axis), np.delete(answers[name], 0, axis))
 
 
 def assert_holds(model, plan, run=None, **options):
@@ -124,12 +171,17 @@ def assert_holds(model, plan, run=None, **options):
 
 
 def assert_pads(run, padding, request, extra=3):
-    """Zeros added to the length change nothing that is kept."""
+    """Added positions change nothing that is kept, whether they hold zeros or the row's own values."""
+    for mode in ("constant",) if padding.trim_refusal else ("constant", "wrap"):
+        _assert_pads(run, padding, request, extra, mode)
+
+
+def _assert_pads(run, padding, request, extra, mode):
     length = request[padding.mask].shape[1]
     padded = dict(request)
     for name, axis in padding.input_axes.items():
         widths = [(0, extra * (index == axis)) for index in range(request[name].ndim)]
-        padded[name] = np.pad(request[name], widths)
+        padded[name] = np.pad(request[name], widths, "constant" if name == padding.mask else mode)
     expected = run(request)
     for name, actual in _take(run(padded), padding.output_axes, range(length)).items():
         _same(actual, expected[name])

@@ -14,7 +14,8 @@ EMBED = """
 """
 ATTEND = "weights = Softmax(masked) y = MatMul(weights, h)"
 WEIGHTS = {
-    "table": (10, 4),
+    # Only the last row has logarithms.
+    "table": np.float32([*np.random.default_rng(0).normal(size=(10, 4)), [1, 2, 3, 4]]),
     "places": (32, 4),
     "kernel": (4, 4, 3),
     "qkv": (4, 12),
@@ -24,6 +25,8 @@ WEIGHTS = {
     "two": [2],
     "last": [-1],
     "unit": np.float32(1),
+    "nought": np.float32(0),
+    "large": np.float32(1e5),
     "low": np.float32(-1e4),
 }
 
@@ -45,6 +48,19 @@ SAFE = {
         True,
     ),
     "sliced position table": ("p = Slice(places, zero, size) y = Add(h, p)", True),
+    "causal and masked softmax": (
+        f"""at = Range(start, length, delta) down = Unsqueeze(at, one) seen = LessOrEqual(at, down)
+        on = Cast<to = 9>(row) both = And(seen, on) masked = Where(both, scores, low) {ATTEND}""",
+        True,
+    ),
+    "mask over its own total": (
+        "count = ReduceSum(row, two) weights = Div(row, count) y = MatMul(weights, h)",
+        False,
+    ),
+    "logarithms selected by the mask": (
+        "l = Log(h) on = Cast<to = 9>(column) kept = Where(on, l, nought) y = ReduceSum(kept, one)",
+        False,
+    ),
     "fused attention": (
         "m = Cast<to = 6>(attention_mask) y = com.microsoft.Attention<num_heads = 2>(h, qkv, qkv_bias, m)",
         True,
@@ -63,6 +79,16 @@ UNSAFE = {
     "convolution": "c = Conv<pads = [1, 1]>(keys, kernel) y = Transpose<perm = [0, 2, 1]>(c)",
     "sum from the end": "y = CumSum<reverse = 1>(h, delta)",
     "two length axes": "y = Identity(scores)",
+    "logarithms times the mask": "l = Log(h) kept = Mul(l, column) y = ReduceSum(kept, one)",
+    "scores below the mask's": f"""s = Sub(scores, large) on = Cast<to = 9>(row)
+        masked = Where(on, s, low) {ATTEND}""",
+    "values below the mask's": """s = Sub(h, large) on = Cast<to = 9>(column)
+        k = Where(on, s, low) y = ReduceMax(k, one)""",
+    "a query that sees no key": f"""at = Range(start, length, delta) down = Unsqueeze(at, one)
+        seen = Less(at, down) on = Cast<to = 9>(row) both = And(seen, on)
+        masked = Where(both, scores, low) {ATTEND}""",
+    "fused attention with large scores": """m = Cast<to = 6>(attention_mask) g = Mul(h, large)
+        y = com.microsoft.Attention<num_heads = 2>(g, qkv, qkv_bias, m)""",
     "fused attention without the mask": "y = com.microsoft.Attention<num_heads = 2>(h, qkv, qkv_bias)",
 }
 
@@ -87,8 +113,11 @@ def test_unguarded_positions_merge_but_are_not_padded(name):
     plan = prove(model)
     assert plan.independent
     assert plan.padding is None
+    assert "node '" in plan.padding_refusal or "output 'y'" in plan.padding_refusal
     run = runner(model)
     request = text_request(model)
+    if "logarithms" in name:
+        request["ids"][:] = 10
     keeps_length = run(request)["y"].shape[1] > 1
     forced = PadPlan("attention_mask", dict.fromkeys(request, 1), {"y": 1} if keeps_length else {})
     with pytest.raises(AssertionError):
@@ -97,3 +126,28 @@ def test_unguarded_positions_merge_but_are_not_padded(name):
 
 def test_nothing_is_padded_without_a_mask():
     assert prove(encoder(SAFE["biased softmax"][0], mask="weight")).padding is None
+
+
+@pytest.mark.parametrize(
+    ("body", "is_safe"),
+    [
+        ("kept = Mul(x, column) y = ReduceSum(kept, one)", False),
+        ("y = MatMul(row, x)", False),
+        ("on = Cast<to = 9>(column) kept = Where(on, x, low) y = ReduceMax(kept, one)", False),
+        ("on = Cast<to = 9>(column) kept = Where(on, x, nought) y = ReduceSum(kept, one)", True),
+    ],
+)
+def test_floats_from_a_caller_are_padded_only_where_the_mask_selects_them(body, is_safe):
+    model = parse(
+        "(float[N, L, 4] x, float[N, L] mask) => (float[?, ?, ?] y)",
+        f"column = Unsqueeze(mask, two) row = Unsqueeze(mask, one) {body}",
+        **WEIGHTS,
+    )
+    assert bool(prove(model).padding) == is_safe
+    x = np.full((1, 3, 4), -1e5, np.float32)
+    x[0, 2] = np.inf
+    run, mask = runner(model), np.float32([[1, 1, 0]])
+    assert (
+        np.array_equal(run({"x": x, "mask": mask})["y"], run({"x": x[:, :2], "mask": mask[:, :2]})["y"])
+        == is_safe
+    )

@@ -67,7 +67,9 @@ def test_graphs_accepted_for_padding_ignore_it(seeds):
     for seed in seeds:
         declared = {"mask": ["N", "L"], "x": ["N", "L", 4]}
         graph = MaskedGraph(seed, declared, {"mask": (2, 4), "x": (2, 4, 4)})
-        trial = {"x": graph.floats(2, 4, 4), "mask": np.float32([[1, 1, 0, 0], [1, 1, 1, 1]])}
+        # Unlike a caller's floats, integers are known to be finite.
+        graph.shapes[graph.node("Cast", graph.node("Cast", "x", to=3), to=1)] = (2, 4, 4)
+        trial = {"x": 3 * graph.floats(2, 4, 4), "mask": np.float32([[1, 1, 0, 0], [1, 1, 1, 1]])}
         for _, plan, run in grown(graph, trial, lambda plan: plan.padding is not None):
             if plan.padding:
                 assert_pads(run, plan.padding, trial)
