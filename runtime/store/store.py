@@ -1,4 +1,4 @@
-"""The store's format; see docs/store.md. What a release has written, every later one must open."""
+"""The store's format; see docs/store.md. Every release must open what earlier releases wrote."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.bundle import Settings
+from opserve.runtime.core.bundle import VersionSettings
 from opserve.runtime.store.memory import MemoryObjects
 from opserve.runtime.store.objects import STAGING, FolderObjects, Objects
 
@@ -24,7 +24,7 @@ MAX_VERSION = (1 << 63) - 1
 RECORD = "version"
 SETTING_FIELDS = ("batching", "state", "example")
 
-# Anything younger may belong to an upload that another replica is still making.
+# An unreferenced blob younger than this may belong to an upload in progress on another replica.
 _ORPHAN_SECONDS = 24 * 3600
 
 # By model, version and kind (RECORD or a setting): a tag that changes with the content.
@@ -32,18 +32,18 @@ Listing = dict[str, dict[int, dict[str, str]]]
 
 
 class Record(msgspec.Struct, omit_defaults=True):
-    """Creating it commits a version. A deleted version keeps an empty file, so its number stays taken."""
+    """Creating a record commits a version. Deleting leaves an empty file, so the number stays taken."""
 
     blob: str | None = None
     digest: str = ""
-    settings: Settings = Settings()
+    settings: VersionSettings = VersionSettings()
 
 
 class Setting(msgspec.Struct):
-    """One field of `settings`, as changed after the commit, and the content that it was set on."""
+    """One setting that was changed after the commit, and the digest of the model that it was set on."""
 
     digest: str
-    settings: Settings
+    settings: VersionSettings
 
 
 class _Format(msgspec.Struct):
@@ -76,7 +76,7 @@ class Store:
         self._is_marked = False
 
     async def check_format(self) -> None:
-        """Raises for a store that this release must not touch. One that is down is checked later."""
+        """Raises if the store has an unknown format. A store that is down is checked when next used."""
         with contextlib.suppress(StoreDownError, TimeoutError):
             await asyncio.wait_for(self._attempt(self._is_known_format), 2)
 
@@ -90,7 +90,7 @@ class Store:
         await self._attempt(lambda: self._objects.download(f"blobs/{record.blob}", target))
 
     async def commit(
-        self, name: str, version: int | None, file: Path, digest: str, settings: Settings
+        self, name: str, version: int | None, file: Path, digest: str, settings: VersionSettings
     ) -> int | None:
         """Stores a version under the given number or the next. Returns None if the given one is taken."""
         return await self._attempt(
@@ -108,13 +108,14 @@ class Store:
         def save() -> None:
             self._mark()
             self._objects.write(
-                _key(name, version, field), msgspec.json.encode(Setting(digest, Settings(**{field: value})))
+                _key(name, version, field),
+                msgspec.json.encode(Setting(digest, VersionSettings(**{field: value}))),
             )
 
         await self._attempt(save)
 
     async def sweep(self) -> None:
-        """Removes what uploads that were cut short left behind."""
+        """Removes the files that interrupted uploads left behind."""
         await self._attempt(self._sweep)
 
     async def _attempt(self, operation: Callable[[], T]) -> T:
@@ -163,14 +164,14 @@ class Store:
         try:
             while number <= MAX_VERSION:
                 key = _key(name, number, RECORD)
-                # A retried request can find its own first attempt in the way.
+                # A retried request may find the record that its own first attempt wrote.
                 if self._objects.create(key, content) or self._objects.read(key) == content:
                     return number
                 if version:
                     break
                 number += 1
         except OSError as error:
-            # After any other error the record may exist all the same, and then it needs its blob.
+            # Unless the disk is full, the record may have been written despite the error, and needs its blob.
             if errors.is_disk_full(error) and self._objects.read(key) != content:
                 self._objects.delete(f"blobs/{record.blob}")
             raise
@@ -181,7 +182,7 @@ class Store:
         record = self._read(_key(name, version, RECORD), Record)
         if not (record and record.blob):
             return False
-        # No bytes, so that a full disk can be relieved by deleting.
+        # The marker is empty, so that deleting works on a full disk.
         self._objects.write(_key(name, version, RECORD), b"")
         for key in (f"blobs/{record.blob}", *(_key(name, version, field) for field in SETTING_FIELDS)):
             self._objects.delete(key)
@@ -192,7 +193,7 @@ class Store:
             f"{folder}/{each.name}"
             for folder in ("blobs", STAGING)
             for each in self._objects.list(folder)
-            # Only names that a store makes: the folder may be one that holds other things too.
+            # The folder may hold a user's files too, so only the store's own kind of name is removed.
             if each.modified < time.time() - _ORPHAN_SECONDS and re.fullmatch("[0-9a-f]{32}", each.name)
         }
         if not (old and self._is_known_format()):
@@ -206,7 +207,7 @@ class Store:
 
 
 class StoreDownError(errors.UnavailableError):
-    """`cause` may hold paths and addresses, so it is for the log alone."""
+    """The store is out of reach. `cause` may hold paths and addresses, so only log it."""
 
     def __init__(self, cause: OSError) -> None:
         super().__init__(
