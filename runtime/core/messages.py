@@ -87,13 +87,9 @@ class Hosting(msgspec.Struct):
     """
 
     model: Model
+    build: Build
     warm_up: list[Tensor] | None = None
     eager: bool = True
-    build: Build = Build("")
-
-    def __post_init__(self) -> None:
-        if not self.build.path:
-            self.build = self.model.build
 
 
 class Opened(msgspec.Struct):

@@ -128,7 +128,3 @@ class Model(Identity, frozen=True, kw_only=True):
                 "or an example with distinct rows, confirm it"
             )
         return plan.independent, plan.reason
-
-
-# Layout conversions go through the device queues as requests to this built-in model.
-REFORMAT = Model(key=0, name="_reformat", version=1, rows=RowPlan(False, "conversions run one at a time"))

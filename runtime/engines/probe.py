@@ -6,7 +6,8 @@ import numpy as np
 from onnxruntime.datasets import get_example
 
 from opserve.runtime.core.device import Device
-from opserve.runtime.engines.session import Session, StopSignal, share_arena
+from opserve.runtime.engines.options import share_arena
+from opserve.runtime.engines.session import Session, StopSignal
 
 _FEEDS = {"x": np.zeros((3, 4, 5), np.float32)}
 

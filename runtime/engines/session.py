@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 import msgspec
-import numpy as np
 import onnxruntime as ort
 
 from opserve.runtime.core.build import Build
@@ -19,20 +18,15 @@ from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.core.tensors import DTYPES, Array, Shape
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.engines.failures import CaptureError, Cause, DeviceFaultError, DeviceFullError, cause_of
+from opserve.runtime.engines.options import session_options
 from opserve.runtime.engines.providers import select_provider
 from opserve.runtime.engines.traces import parse_trace
+from opserve.runtime.engines.values import bfloat16_value, stack
 
 _BF16 = DTYPES["BF16"]
-_ONNX_BF16 = 16
-_FATAL_ONLY = 4
 # The engine's source locations, with the C++ signature that follows them.
 _SOURCE = re.compile(r"\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with [^\]]*\])? )?")
 _FOLDERS = re.compile(r"(?<![\w'.])/(?:[^/\s\"']+/)+")
-
-_shared_arena = False
-
-ort.set_default_logger_severity(_FATAL_ONLY)
-
 
 _DEVICE_ERRORS: dict[Cause, tuple[type[OpserveError], str]] = {
     Cause.FULL: (DeviceFullError, "has no memory left"),
@@ -89,14 +83,6 @@ class Declaration(NamedTuple):
     shape: list[int | str | None]
 
 
-def share_arena(limit_bytes: int) -> None:
-    """Makes this process's later sessions take working memory from one arena of at most this size."""
-    global _shared_arena
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": limit_bytes}))
-    _shared_arena = True
-
-
 class Session:
     """A model opened on one device, with no silent fallback to another.
 
@@ -122,7 +108,7 @@ class Session:
         self._bfloat16_outputs = bfloat16_outputs
         self._index_bounds = (device.is_accelerator and index_bounds) or {}
         self._trace: BinaryIO | None = None
-        options = _session_options(device, optimized_path, entries or {})
+        options = session_options(device, optimized_path, entries or {})
         self.provider, providers = select_provider(device, options, provider_options or {})
         with contextlib.ExitStack() as cleanup:
             if profile:
@@ -190,7 +176,8 @@ class Session:
         values = feeds
         if self._takes_bfloat16:
             values = {
-                name: _as_value(array) if array.dtype == _BF16 else array for name, array in feeds.items()
+                name: bfloat16_value(array) if array.dtype == _BF16 else array
+                for name, array in feeds.items()
             }
         try:
             results = self._run(names, values, getattr(stop, "options", stop) or run_options())
@@ -281,7 +268,7 @@ class Session:
     def as_array(self, name: str, result: Any) -> Array:
         """One of the engine's results as the tensor that clients get."""
         if isinstance(result, list):
-            result = _stack(name, result)
+            result = stack(name, result)
         array: Array = result.astype(_BF16) if name in self._bfloat16_outputs else result
         return array
 
@@ -320,42 +307,3 @@ def _open_trace(folder: Path) -> BinaryIO:
     for file in folder.iterdir():
         return file.open("rb")
     raise OSError(errno.ENOSPC, "the engine could not create its trace file")
-
-
-def _session_options(device: Device, optimized_path: Path | None, extra: Mapping[str, str]) -> Any:
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = device.threads
-    entries = {
-        # Between runs the cores belong to the HTTP side and to other models.
-        "session.force_spinning_stop": "1",
-        "session.record_ep_graph_assignment_info": "1",
-    }
-    # A plugin provider would get its own shared allocator too, and with that WebGPU gives wrong answers.
-    if _shared_arena and not device.library:
-        entries["session.use_env_allocators"] = "1"
-        entries["session.use_device_allocator_for_initializers"] = "1"
-    if optimized_path:
-        options.optimized_model_filepath = str(optimized_path)
-        entries["session.save_model_format"] = "ONNX"
-        entries["session.optimized_model_external_initializers_file_name"] = f"{optimized_path.name}.data"
-    for key, value in {**entries, **extra}.items():
-        options.add_session_config_entry(key, value)
-    return options
-
-
-def _as_value(array: Array) -> Any:
-    bits = np.require(array.view(np.uint16), requirements="C")
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BF16)
-
-
-def _stack(name: str, items: list[Any]) -> Array:
-    if not items or isinstance(items[0], dict):
-        return np.array([list(row.values()) for row in items], np.float32)
-    shapes = sorted({item.shape for item in items})
-    if len(shapes) > 1:
-        raise InvalidError(
-            f"output '{name}' is a sequence of differing shapes ({list(shapes[0])}, {list(shapes[1])}), "
-            "which one tensor cannot carry; request the other outputs only"
-        )
-    return np.stack(items)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _UNKNOWN_ROW_SECONDS = 0.001
 _SHARES_CORE = host.cpu_count() == 1
-# With a core of its own the worker could be running meanwhile, so it is kept waiting less.
+# A worker with a core of its own could be running meanwhile, so requests are gathered for less time.
 _GATHER_SECONDS = 0.005 if _SHARES_CORE else 0.0001
 # What a cancelled job takes beside its tensors, so that even empty ones cannot pile up.
 _JOB_BYTES = 512
@@ -35,7 +35,7 @@ _PATIENCE_SECONDS = 2.0
 
 
 class _Abandoned(msgspec.Struct, gc=False):
-    """A cancelled job whose bytes the worker, or the way to it, still holds."""
+    """A cancelled job whose bytes are still held by the worker, or in a buffer on the way to it."""
 
     key: int
     owner: int
@@ -74,7 +74,7 @@ class Link(asyncio.Protocol):
         self.tickets: dict[int, Ticket] = {}
         self.rows = self.size_bytes = 0
         self.max_rows, self.max_bytes = max_rows, max_bytes
-        # Who holds what. It is kept only around the times when the queue is full, to spare other requests.
+        # Each model's share of the queue. To save time, it is counted only while the queue is about full.
         self._backlog: Backlog | None = None
         # Set while no connection can be made.
         self.failing_since: float | None = None

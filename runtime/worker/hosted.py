@@ -1,9 +1,6 @@
-"""One model inside a worker: puts its jobs into lanes, and turns its batches into runs and results."""
+"""One version inside a worker: its queue, its engine, and how its batches become runs and results."""
 
-import hashlib
-import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,34 +8,18 @@ from opserve.runtime.batching import merging, trimming
 from opserve.runtime.batching.pieces import Pieces
 from opserve.runtime.batching.policy import policy_of
 from opserve.runtime.batching.sampler import Sampler
-from opserve.runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, Lane, ModelQueue, Work
+from opserve.runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, ModelQueue, Work
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.messages import Hosting, Job, Result
-from opserve.runtime.core.tensors import Array, StoredTensor, Tensor, form_of
+from opserve.runtime.core.tensors import Array, StoredTensor, Tensor
 from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.session import StopSignal
+from opserve.runtime.worker.admission import Admission
 
 MAX_REPLY_BYTES = 2 << 30
 
 # Runs a batch, and returns the outputs of each of its pieces.
 Execution = Callable[[StopSignal], list[list[Tensor]]]
-
-_KNOWN_FORMS = 1024
-
-
-@dataclass(slots=True, eq=False)
-class _Form:
-    """What follows from a job's names and shapes alone."""
-
-    rows: int | None
-    lane_key: Hashable
-    # The same with the length axes left out, where the model can be padded.
-    padded_key: Hashable
-    shared_inputs: tuple[int, ...]
-    length: int
-    mask_input: int
-    # False if the job asks for an output with the length axis, whose padded positions the engine must fill.
-    may_trim: bool
 
 
 class Hosted:
@@ -52,12 +33,13 @@ class Hosted:
         self.used_at = self.opened_at = self.sampled_at = 0.0
         self.sampler: Sampler | None = None
         self.is_on_trial = False
-        self._forms: dict[Hashable, _Form] = {}
+        self._admission = Admission(hosting.model, self.queue, is_on_accelerator)
+        self.admit = self._admission.admit
         self.update(hosting)
 
     @property
     def is_fresh(self) -> bool:
-        """Whether it has yet to run since it was opened."""
+        """Whether the engine has not run since it was opened."""
         return self.used_at == self.opened_at
 
     def update(self, hosting: Hosting) -> None:
@@ -66,8 +48,7 @@ class Hosted:
         plan = model.rows
         is_settled = model.confirmed and (plan.pads or not plan.padding)
         self.sampler = (self.sampler or Sampler(self.plan)) if plan.independent and not is_settled else None
-        self._padding = plan.padding if plan.pads else None
-        self._trims = not trimming.refusal(model)
+        self._admission.update(model)
         self.use(self.engine)
 
     def use(self, engine: Engine | None) -> None:
@@ -77,24 +58,6 @@ class Hosted:
         policy.sizes = engine.sizes if engine else ()
         if engine and engine.row_seconds:
             policy.first_rows = max(1, min(MAX_ROWS, int(SLICE_SECONDS / engine.row_seconds)))
-
-    def admit(self, job: Job, now: float) -> tuple[Lane[Job], Work[Job]]:
-        inputs = job.inputs
-        signature = (job.outputs, job.priority, *map(form_of, inputs))
-        form = self._forms.get(signature) or self._learn(signature, job)
-        if form.rows is None:
-            return self.queue.lane(job.priority, job.priority or math.inf, divisible=False), Work(job, 1, now)
-        padding = form.length and self._padding
-        length = padding and merging.is_paddable(padding, inputs[form.mask_input]) and form.length
-        key = form.padded_key if length else form.lane_key
-        if form.shared_inputs:
-            key = key, _digest(inputs, form.shared_inputs)
-        lane = self.queue.lanes.get(key) or self.queue.lane(key, job.priority or math.inf, True, bool(length))
-        work = Work(job, form.rows, now, length or 1, 0, 1 if job.alone else MAX_ROWS)
-        if length and self._trims and form.may_trim and not merging.is_all_ones(inputs[form.mask_input]):
-            work.row_lengths = sorted(self._row_lengths(job).tolist(), reverse=True)
-            work.length = work.row_lengths[0]
-        return lane, work
 
     def prepare(self, batch: Batch[Job]) -> Execution:
         engine, pieces, plan = self.engine, batch.pieces, self.plan
@@ -163,57 +126,14 @@ class Hosted:
         if not work.is_cut:
             return job.inputs
         if job.progress is None:
-            order = np.argsort(-self._row_lengths(job), kind="stable") if work.row_lengths else None
+            order = np.argsort(-self._admission.row_lengths(job), kind="stable") if work.row_lengths else None
             job.progress = Pieces(self.plan, job.inputs, order)
         progress: Pieces = job.progress
         return progress.inputs(work.start, work.rows)
 
-    def _row_lengths(self, job: Job) -> Array:
-        """The length at which each row of a trimmed job runs."""
-        padding = self.plan.padding
-        assert padding is not None
-        mask = next(each for each in job.inputs if each.name == padding.mask)
-        lengths = trimming.real_lengths(self.plan, padding, mask.array())
-        sent = mask.shape[padding.input_axes[mask.name]]
-        return trimming.coarsened(lengths, sent) if self._is_on_accelerator else lengths
-
-    def _learn(self, signature: Hashable, job: Job) -> _Form:
-        axes = self.plan.input_axes
-        length_axes = self.plan.padding.input_axes if self.plan.padding else {}
-
-        def key(ignored: dict[str, int]) -> Hashable:
-            sizes = [
-                (
-                    name,
-                    [size for at, size in enumerate(shape) if at not in (axes.get(name), ignored.get(name))],
-                )
-                for name, shape in shapes.items()
-            ]
-            # Text, since its hash is computed only once.
-            return repr((job.outputs, job.priority, bool(ignored), sizes))
-
-        if len(self._forms) >= _KNOWN_FORMS:
-            self._forms.clear()
-        shapes = {each.name: each.shape for each in job.inputs}
-        shared = tuple(index for index, name in enumerate(shapes) if axes.get(name) is None)
-        rows, length, mask_input = merging.count_rows(self.plan, shapes), None, 0
-        # A request whose lists differ in length is not padded, and merges with others of its shapes.
-        if (padding := self.plan.padding) and (length := merging.common_length(padding, shapes)):
-            mask_input = list(shapes).index(padding.mask)
-        may_trim = padding is not None and padding.output_axes.keys().isdisjoint(
-            job.outputs or self.plan.output_axes
-        )
-        form = _Form(rows, key({}), key(length_axes), shared, length or 0, mask_input, may_trim)
-        self._forms[signature] = form
-        return form
-
 
 def _feeds(inputs: list[Tensor]) -> dict[str, Array]:
     return {each.name: each.array() for each in inputs}
-
-
-def _digest(inputs: list[Tensor], places: tuple[int, ...]) -> bytes:
-    return b"".join([hashlib.blake2b(inputs[place].data).digest() for place in places])
 
 
 def _bounded(outputs: dict[str, Array]) -> dict[str, Array]:

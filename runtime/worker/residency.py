@@ -3,8 +3,8 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from opserve.runtime.core import errors
@@ -12,6 +12,7 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting, Opened, WorkerSettings
 from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.failures import DeviceFullError
+from opserve.runtime.worker.budget import Borrower, cost
 from opserve.runtime.worker.hosted import Hosted
 from opserve.runtime.worker.loader import EngineLoader
 from opserve.runtime.worker.runner import Runner
@@ -21,22 +22,10 @@ from opserve.runtime.worker.threads import Threads
 log = logging.getLogger(__name__)
 
 
-# What an open session costs beyond its weights.
-_SESSION_BYTES = 256 << 10
-# Where the budget is short, the spare worker closes a model that has been idle for this long.
-_SPARE_IDLE_SECONDS = 0.5
 # How long the main worker waits for lent room to come back, before it opens one model regardless.
 LOAN_SECONDS = 5.0
 # A copy that is opened for profiling or for threads only displaces models that have been idle for this long.
 _STALE_SECONDS = 60.0
-
-
-def _cost(models: Iterable[Hosted]) -> int:
-    return sum(_cost_of(each.hosting) for each in models)
-
-
-def _cost_of(hosting: Hosting) -> int:
-    return hosting.build.size_bytes + _SESSION_BYTES
 
 
 def _is_busy(hosted: Hosted) -> bool:
@@ -80,12 +69,16 @@ class Residency:
         self.models: dict[int, Hosted] = {}
         self.threads = Threads()
         self.after_opening: Callable[[], None] = lambda: None
-        self._settings, self._runner, self._failed, self._supervisor = settings, runner, failed, supervisor
+        self._settings, self._runner, self._failed = settings, runner, failed
         self.loader = EngineLoader(runner, supervisor)
+        budget_bytes = settings.memory_budget_bytes
+        self._borrower = (
+            Borrower(self.models, budget_bytes, self.loader, supervisor) if settings.is_spare else None
+        )
         self._wanted: dict[Hosted, _Demand] = {}
         self._shrunk_at = 0.0
         self._opening: Hosting | None = None
-        # The keys of the models that the spare worker holds, as last agreed between the two workers.
+        # In the main worker: the keys of the models that the spare holds.
         self._lent: Sequence[int] = settings.lent
         self._lent_at = time.monotonic()
         # In the main worker: the spare's requests for room that have not been met yet.
@@ -111,7 +104,7 @@ class Residency:
             demand.fail(errors.ConflictError("another build was chosen while this one was opening"))
             self._reopen_if_needed(hosted)
         is_new = hosting.build != hosted.hosting.build
-        if is_new and not self._is_main:
+        if is_new and self._borrower:
             self._close(hosted)  # The spare has borrowed room for only one build of each model.
         if not (is_new and (hosting.eager or hosted.engine or hosted in self._wanted)):
             hosted.update(hosting)
@@ -163,7 +156,7 @@ class Residency:
             if not (demand.loads or hosted.queue.active):
                 del self._wanted[hosted]
                 continue
-            is_loan_due = self._is_main and self._lent and time.monotonic() - self._lent_at < LOAN_SECONDS
+            is_loan_due = self._lent and time.monotonic() - self._lent_at < LOAN_SECONDS
             has_room = self._make_room([hosted], demand.found_device_full)
             if has_room and not (is_loan_due and self._excess([hosted]) > 0):
                 self._open(hosted)
@@ -174,7 +167,7 @@ class Residency:
         if self._wanted or self._loans or self._opening:
             return None
         stale = [each for each in self._idle() if now - each.used_at > _STALE_SECONDS and each is not hosted]
-        if self._excess([hosted]) > _cost(stale):
+        if self._excess([hosted]) > cost(each.hosting for each in stale):
             return None
         while self._excess([hosted]) > 0:
             self._close(stale.pop(0))
@@ -207,14 +200,13 @@ class Residency:
     def tidy(self, now: float) -> None:
         """Called about once a second."""
         if not (self._wanted or self._opening):
-            self._give_back_loans(now)
+            if self._borrower:
+                for hosted in self._borrower.to_give_back(self._idle(), now):
+                    self._close(hosted)
+                self._borrower.announce(self.open_models())
             self._adjust_threads(now)
         self.loader.release_memory()
         self.advance()
-
-    @property
-    def _is_main(self) -> bool:
-        return not self._settings.is_spare
 
     def _to_open(self, hosted: Hosted) -> Hosting:
         demand = self._wanted.get(hosted)
@@ -222,10 +214,9 @@ class Residency:
 
     def _excess(self, added: Sequence[Hosted]) -> int:
         """By how many bytes the budget would be passed if these models were opened too."""
-        lent = filter(None, [self.models.get(key) for key in self._lent if self._is_main])
+        held = filter(None, [*self.open_models(), *map(self.models.get, self._lent)])
         coming = filter(None, [self._opening, *map(self._to_open, added)])
-        taken = _cost([*self.open_models(), *lent]) + sum(map(_cost_of, coming))
-        return taken - self._settings.memory_budget_bytes
+        return cost([*(each.hosting for each in held), *coming]) - self._settings.memory_budget_bytes
 
     def _idle(self) -> list[Hosted]:
         return sorted(
@@ -240,31 +231,9 @@ class Residency:
             self.open_models(), key=lambda each: (1 if each in added else 2 * _is_busy(each), each.used_at)
         ):
             if (excess > 0 or one_at_least) and not (_is_busy(victim) and victim.is_fresh):
-                excess, one_at_least = excess - _cost([victim]), False
+                excess, one_at_least = excess - cost([victim.hosting]), False
                 self._close(victim)
         return (excess <= 0 and not one_at_least) or not self.open_models()
-
-    def _is_budget_short(self, keys: Sequence[int]) -> bool:
-        """Whether the main worker could lack room while the spare holds these models."""
-        held = filter(None, map(self.models.get, keys))
-        return _cost([*self.models.values(), *held]) > self._settings.memory_budget_bytes
-
-    def _give_back_loans(self, now: float) -> None:
-        if self._is_main:
-            return
-        if self._is_budget_short(self._lent):
-            for hosted in self._idle():
-                if now - hosted.used_at > _SPARE_IDLE_SECONDS:
-                    self._close(hosted)
-        self._agree_on_loan(self.open_models())
-
-    def _agree_on_loan(self, held: Sequence[Hosted]) -> None:
-        """Tells the main worker what the spare holds, after earlier closings and before the next opening."""
-        keys = sorted({each.hosting.model.key for each in held})
-        if keys != self._lent:
-            self._lent, must_wait = keys, self._is_budget_short(keys)
-            self.loader.release_memory()
-            self.loader.perform(lambda: wait([self._supervisor.borrow(keys)], None if must_wait else 0))
 
     def _adjust_threads(self, now: float) -> None:
         hosted = self.threads.next_to_reopen(now) if self._settings.device.threads > 1 else None
@@ -285,8 +254,8 @@ class Residency:
 
     def _open(self, hosted: Hosted, copy: _Demand | None = None) -> None:
         hosting = self._opening = self._to_open(hosted)
-        if not self._is_main:
-            self._agree_on_loan([*self.open_models(), hosted])
+        if self._borrower:
+            self._borrower.announce([*self.open_models(), hosted])
         interval = self._settings.profile_interval_seconds
         is_unsampled = not hosted.sampled_at or hosting is not hosted.hosting
         profile = bool(interval) and (is_unsampled or time.monotonic() - hosted.sampled_at >= interval)

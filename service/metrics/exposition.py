@@ -6,8 +6,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from opserve.runtime.lifecycle.workers import DeviceWorkers
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.core.readings import DeviceReading
+from opserve.runtime.runtime import Supervisor
 from opserve.service.metrics.models import model_series
 from opserve.service.metrics.totals import Totals
 
@@ -27,14 +27,14 @@ _DEVICE_HELP = {
 class Scrape(Collector):
     """Renders the metrics once. Call `Totals.collect` first."""
 
-    def __init__(self, runtime: Runtime, totals: Totals) -> None:
-        self._runtime, self._totals = runtime, totals
+    def __init__(self, supervisor: Supervisor, totals: Totals) -> None:
+        self._supervisor, self._totals = supervisor, totals
 
     def render(self) -> bytes:
-        return b"".join([generate_latest(self), *model_series(self._runtime, self._totals)])
+        return b"".join([generate_latest(self), *model_series(self._supervisor, self._totals)])
 
     def collect(self) -> Iterator[Metric]:
-        readings = {each.device.name: self._read(each) for each in self._runtime.devices}
+        readings = {each.name: self._values(each) for each in self._supervisor.read_devices()}
         for name, text in _DEVICE_HELP.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"opserve_{name}", text, labels=["device"])
@@ -43,17 +43,17 @@ class Scrape(Collector):
                     family.add_metric([device], value)
             yield family
         yield GaugeMetricFamily(
-            "opserve_store_up", "Whether the store answered the last poll.", self._runtime.store_sync.is_up
+            "opserve_store_up", "Whether the store answered the last poll.", self._supervisor.is_store_up
         )
 
-    def _read(self, workers: DeviceWorkers) -> dict[str, float | None]:
-        name, status, handovers = workers.device.name, workers.main.status, self._totals.handovers
+    def _values(self, device: DeviceReading) -> dict[str, float | None]:
+        name, status, handovers = device.name, device.status, self._totals.handovers
         return {
             "queue_depth": self._totals.queue_depth(name),
             "queue_fill_ratio": max(each.queues.fill_by_device[name] for each in handovers),
             "device_busy_seconds_total": self._totals.busy_seconds[name],
-            "worker_restarts_total": workers.restarts,
-            "device_up": workers.main.is_up,
+            "worker_restarts_total": device.restarts,
+            "device_up": device.is_up,
             "device_memory_bytes": status.memory_bytes,
             "device_memory_limit_bytes": status.memory_total_bytes,
             "device_utilization_ratio": status.utilization,

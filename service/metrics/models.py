@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.runtime.core.model import Identity, Model
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.service.metrics.ledger import OP_BUCKETS, ROW_BUCKETS, SECONDS_BUCKETS
 from opserve.service.metrics.totals import Counts, Totals
 from opserve.service.status import CLIENT_GONE
@@ -97,10 +97,10 @@ def _histogram_template(kind: str, model: str, version: int, values: tuple[str, 
     return " %d\n".join(start.replace("%", "%%") for start in starts) + " %r\n"
 
 
-def model_series(runtime: Runtime, totals: Totals) -> list[bytes]:
+def model_series(supervisor: Supervisor, totals: Totals) -> list[bytes]:
     """The text of every version's series, as parts to be joined."""
-    served: list[Identity] = [*runtime.executor.catalog, CONVERSIONS]
-    texts = [_states(runtime, totals, served)]
+    served: list[Identity] = [*supervisor.catalog, CONVERSIONS]
+    texts = [_states(supervisor, totals, served)]
     for model in served:
         counts = totals.counts[model.key]
         if counts.text is None:
@@ -126,14 +126,13 @@ class _Lines(defaultdict[str, list[str]]):
         return {name: "".join(lines).encode() for name, lines in self.items()}
 
 
-def _states(runtime: Runtime, totals: Totals, served: Iterable[Identity]) -> dict[str, bytes]:
+def _states(supervisor: Supervisor, totals: Totals, served: Iterable[Identity]) -> dict[str, bytes]:
     """The gauges. They can change while nothing is counted, so their text is never cached."""
     lines, pending, now = _Lines(), totals.pending(), time.monotonic()
-    for entry in runtime.registry:
-        own = entry.name, entry.number
-        if entry.loaded or entry.failure or entry.is_loading:
-            lines.add("opserve_model_ready", *own, int(bool(entry.loaded)))
-        for device, opened in entry.loaded.opened.items() if entry.loaded else ():
+    for version in supervisor.read_versions():
+        own = version.name, version.number
+        lines.add("opserve_model_ready", *own, int(version.is_ready))
+        for device, opened in version.opened.items():
             lines.add("opserve_cpu_fallback_nodes", *own, opened.cpu_fallback_nodes, ("device", device))
     for model in served:
         own = model.name, model.version

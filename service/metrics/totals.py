@@ -16,7 +16,7 @@ from opserve.runtime.core.model import Model
 from opserve.runtime.core.readings import QueueReading
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.ipc.peer import PeerLostError
-from opserve.runtime.runtime import Runtime
+from opserve.runtime.runtime import Supervisor
 from opserve.service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histograms
 
 # Op types come from uploaded files. Past this many in one model, the rest count as one.
@@ -121,19 +121,19 @@ class Totals(Ledger):
             op_type: each / total if total else 1 / len(seconds) for op_type, each in seconds.items()
         }
 
-    async def collect(self, runtime: Runtime) -> None:
+    async def collect(self, supervisor: Supervisor) -> None:
         """Takes in every process's counts, and drops those of models that are gone."""
 
         async def ask(answer: asyncio.Future[Handover]) -> None:
             with contextlib.suppress(PeerLostError):
                 handovers.append(self._accept(await answer))
 
-        handovers = [self._accept(Handover(self.take(), runtime.pool.read_queues()))]
+        handovers = [self._accept(Handover(self.take(), supervisor.pool.read_queues()))]
         if asked := [asyncio.create_task(ask(answer)) for answer in self.ask_followers()]:
             # A late answer still counts, at the next scrape.
             await asyncio.wait(asked, timeout=_MIRROR_SECONDS)
         self.handovers = handovers
-        for key in self.counts.keys() - {CONVERSIONS.key, *runtime.registry.by_key}:
+        for key in self.counts.keys() - {CONVERSIONS.key, *supervisor.registry.by_key}:
             del self.counts[key]
         for counts in self.counts.values():
             if counts.text is None:

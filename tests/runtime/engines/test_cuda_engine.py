@@ -64,7 +64,7 @@ def open_engine(monkeypatch, tmp_path):
     onnx.save(models.parse(text, table=TABLE, one=np.int64(1)), tmp_path / "model.onnx")
     facts = inspect(tmp_path / "model.onnx", CUDA, False)
     described = {"inputs": facts.inputs, "outputs": facts.outputs, "rows": facts.rows}
-    hosting = Hosting(Model(key=1, name="m", version=1, path=str(facts.path), **described))
+    hosting = Hosting(Model(key=1, name="m", version=1, **described), facts.build)
 
     def open_one():
         engine = cuda.CudaEngine(hosting, CUDA, False)

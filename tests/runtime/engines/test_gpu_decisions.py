@@ -8,6 +8,7 @@ import onnx
 import pynvml
 import pytest
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.core.messages import Hosting
@@ -57,8 +58,8 @@ def hosting(tmp_path_factory):
     path = tmp_path_factory.mktemp("mlp") / "model.onnx"
     onnx.save(models.mlp(), path)
     facts = inspect(path, Device(), False)
-    model = Model(key=1, name="mlp", version=1, path=str(path), size_bytes=1000, rows=facts.rows)
-    return Hosting(model, [Tensor.of("x", models.floats(1, 4))])
+    model = Model(key=1, name="mlp", version=1, rows=facts.rows)
+    return Hosting(model, Build(str(path), size_bytes=1000), [Tensor.of("x", models.floats(1, 4))])
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import errno
 import pytest
 
 from opserve.runtime.core import errors
-from opserve.runtime.worker import residency, threads, windows
+from opserve.runtime.worker import budget, residency, threads, windows
 from tests.runtime.serving.rig import Rig, in_loop, model, until, value_of, x_of
 
 # An accelerator's runs have a thread of their own.
@@ -135,7 +135,7 @@ async def test_a_profile_window_stays_within_the_budget(budget_mb, is_other_stal
 
 @in_loop
 async def test_the_spare_worker_borrows_its_room_and_gives_it_back(monkeypatch):
-    monkeypatch.setattr(residency, "_SPARE_IDLE_SECONDS", 0)
+    monkeypatch.setattr(budget, "SPARE_IDLE_SECONDS", 0)
     monkeypatch.setattr(residency, "LOAN_SECONDS", 1000)
     async with Rig(budget_mb=15) as rig:
         await rig.add(model(2), model(1))
