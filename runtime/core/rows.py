@@ -21,6 +21,8 @@ class PadPlan(msgspec.Struct, frozen=True):
     confirmed: bool = False
     # Set where the other inputs must hold zeros under the mask: why a caller's own padding has to stay.
     trim_refusal: str = ""
+    # Set where an output's masked positions change with the length: only masks of all ones may be padded.
+    needs_full_mask: bool = False
 
 
 class RowPlan(msgspec.Struct, frozen=True):
@@ -41,6 +43,8 @@ class RowPlan(msgspec.Struct, frozen=True):
     padding: PadPlan | None = None
     # Why there is no `padding`, although rows are independent.
     padding_refusal: str = ""
+    # Rows are independent only in a request where these inputs agree on the size of their second axis.
+    same_length: tuple[str, ...] = ()
 
     @property
     def pads(self) -> bool:

@@ -56,7 +56,8 @@ ATTENTIONS = {
     "packed": "a@ = com.microsoft.Attention<num_heads = 4>(n@, qkv, qkv_bias, mask32)",
     "separate": "a@ = com.microsoft.MultiHeadAttention<num_heads = 4>(fq@, fk@, fv@, qkv_bias, mask32)",
     "standard": """size@ = Shape<start = 1>(mask) rank@ = Concat<axis = 0>(size@, one)
-        wide@ = Expand(term, rank@) a@ = Attention<q_num_heads = 4, kv_num_heads = 4>(fq@, fk@, fv@, wide@)""",
+        wide@ = Expand(term, rank@)
+        a@ = Attention<q_num_heads = 4, kv_num_heads = 4>(fq@, fk@, fv@, wide@)""",
 }
 
 
