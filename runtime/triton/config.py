@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from opserve.runtime.core.bundle import inside
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.model import Batching, Control, Model, Pipeline, State, StateLink, Step
+from opserve.runtime.core.model import Batching, Control, Model, Pipeline, PipelineStep, State, StateLink
 from opserve.runtime.core.tensors import (
     DTYPES,
     FLOATS,
@@ -39,7 +39,7 @@ _KIND_GPU, _KIND_CPU = 1, 2
 
 def pipeline_of(config: Config) -> Pipeline | None:
     steps = tuple(
-        Step(
+        PipelineStep(
             each.model_name,
             dict(each.input_map),
             dict(each.output_map),
