@@ -14,7 +14,7 @@ from opserve.runtime.core.allowance import Allowance
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Report, WorkerSettings
-from opserve.runtime.core.model import Model
+from opserve.runtime.core.model import Identity
 from opserve.runtime.core.readings import DeviceReading, VersionReading
 from opserve.runtime.core.request import Answer
 from opserve.runtime.core.rows import RowPlan
@@ -23,7 +23,7 @@ from opserve.runtime.files.scratch import Scratch, remove_abandoned
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
 from opserve.runtime.lifecycle.control import ModelControl
-from opserve.runtime.lifecycle.devices import start_devices
+from opserve.runtime.lifecycle.devices import DeviceWorkers, start_devices
 from opserve.runtime.lifecycle.exports import Exports
 from opserve.runtime.lifecycle.health import Health
 from opserve.runtime.lifecycle.loading import Loader
@@ -35,7 +35,6 @@ from opserve.runtime.lifecycle.sources.unserved import Notice
 from opserve.runtime.lifecycle.uploads import Uploads
 from opserve.runtime.lifecycle.variants import Variants
 from opserve.runtime.lifecycle.version import Version
-from opserve.runtime.lifecycle.workers import DeviceWorkers
 from opserve.runtime.profiling.profiler import Profiler
 from opserve.runtime.serving.executor import Executor
 from opserve.runtime.serving.pool import Pool, PoolSettings
@@ -72,13 +71,13 @@ class Observer(Protocol):
     """Is told of runs and profiles, for the metrics. Its methods are called on the event loop."""
 
     def ran(self, device: str, report: Report) -> None: ...
-    def stepped(self, model: Model, rows: int, result: Answer | errors.OpserveError) -> None: ...
+    def stepped(self, model: Identity, rows: int, result: Answer | errors.OpserveError) -> None: ...
     def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None: ...
 
 
 class _NoObserver(Observer):
     def ran(self, device: str, report: Report) -> None: ...
-    def stepped(self, model: Model, rows: int, result: Answer | errors.OpserveError) -> None: ...
+    def stepped(self, model: Identity, rows: int, result: Answer | errors.OpserveError) -> None: ...
     def profiled(self, key: int, device: Device, runs: list[RunTrace]) -> None: ...
 
 
@@ -146,7 +145,6 @@ class Supervisor:
             await sandbox.call(calls.write_demo, paths[-1])
             await scratch.keep(paths[-1].parent)
         self._store_source = store_source = StoreSource(store, registry, loader, scratch)
-        self.store_sync = store_source
         self._folder_source = folder_source = FolderSource(paths, registry, loader, store_source, scratch)
 
         self.control = ModelControl(registry, store_source, folder_source)
@@ -285,6 +283,3 @@ class Supervisor:
             with contextlib.suppress(errors.OpserveError, RuntimeError):
                 await store.sweep()
             await asyncio.sleep(_SWEEP_SECONDS)
-
-
-Runtime = Supervisor

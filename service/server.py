@@ -26,7 +26,7 @@ from opserve.service.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# A wrapper that gets the same signal passes it on, and that is no second signal.
+# A wrapper process may pass on a signal that the server also got. A repeat this soon is ignored.
 _ECHO_SECONDS = 1.0
 _GRPC_MODULES = ("hpack", "grpc_health", "grpc_reflection")
 
@@ -83,7 +83,7 @@ async def _listen(
     sockets: Sequence[Sequence[socket.socket]],
     stop: asyncio.Event,
 ) -> None:
-    """`sockets` holds those of each HTTP process, this one first."""
+    """`sockets` holds a group of sockets for each HTTP process. The first group is this process's."""
     from opserve.service.followers import Followers
     from opserve.service.http.app import supervisor_app
     from opserve.service.http.front import Front
@@ -131,7 +131,7 @@ def _bind(settings: Settings, port: int) -> list[socket.socket]:
         family, *_, address = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)[0]
         is_dual = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
         create = functools.partial(socket.create_server, family=family, backlog=4096, dualstack_ipv6=is_dual)
-        # Alone at first: a shared port would let a second server join this one unnoticed.
+        # The first bind is exclusive, or a second server could share the port unnoticed.
         only = create(address)
         if settings.runtime.feeders == 1:
             return [only]

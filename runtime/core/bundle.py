@@ -13,20 +13,20 @@ MANIFEST = "opserve.json"
 MANIFEST_FORMAT = 1
 CONFIG = "config.pbtxt"
 LABELS = "labels.txt"
-# The labels of a variant, by output.
+# This file holds a variant's labels, by output.
 OUTPUT_LABELS = "opserve-labels.json"
 
 
 class VersionSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """What users have set on a version. It overrides the version's config."""
 
-    # Only the fields that were set.
+    # This holds only the batching fields that were set.
     batching: dict[str, Any] = {}
     state: State | None = None
     example: list[StoredTensor] | None = None
 
     def inheritable(self) -> "VersionSettings":
-        """`mode: on` vouches for one graph, so no other may inherit it."""
+        """Returns the settings for a new version. `mode: on` is left out, as it vouches for one graph."""
         batching = {
             field: value for field, value in self.batching.items() if (field, value) != ("mode", "on")
         }
@@ -54,24 +54,27 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class Bundle(msgspec.Struct, frozen=True):
-    """`root` holds the config, labels and manifest, if any. A pipeline has no `model`."""
+    """A version's files. `root` holds any config, labels and manifest. A pipeline has no `model`."""
 
     root: Path
     model: Path | None
-    # Of the content, so that the same model has the same digest however it was packed.
+    # The hash of the unpacked files, which is the same however they were packed.
     digest: str
     manifest: Manifest = Manifest()
 
 
 def places_of(model: Path, location: str) -> list[Path]:
-    """Where external data may be: a hub's cache links each file into place, a user's link the model alone."""
+    """Returns where an external data file may be: beside the model, or beside the target of its link.
+
+    A hub's cache links every file into place, whereas a user often links only the model.
+    """
     return [
         inside(each, location, "the external data file") for each in (model.parent, model.resolve().parent)
     ]
 
 
 def inside(folder: Path, relative: str, what: str) -> Path:
-    """Where a name from a user's file leads, provided that it stays within `folder`."""
+    """Returns the path for a name from a user's file. Raises if the path would leave `folder`."""
     path = PurePosixPath(relative.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in relative:
         raise InvalidError(f"{what} '{relative[:200]}' must be a relative path within the model's folder")
@@ -82,6 +85,3 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     ):
         raise InvalidError(f"{what} '{relative[:200]}' is too long a path")
     return folder / path
-
-
-Settings = VersionSettings

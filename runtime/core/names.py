@@ -21,13 +21,13 @@ def composed(name: str) -> str:
 
 
 def spelled(name: str, known: Collection[str]) -> str:
-    """`name` as it is spelled among the `known` names, or composed if it is none of them."""
+    """Returns `name` as it is spelled among the `known` names, or composed if it is none of them."""
     if name.isascii() or name in known or len(name) > 4 * _MAX_BYTES:
         return name
     wanted = composed(name)
     if wanted in known:
         return wanted
-    # A copy, since a thread may ask while the event loop adds a name.
+    # The names are copied, since a thread may ask while the event loop adds a name.
     return next((each for each in tuple(known) if composed(each) == wanted), wanted)
 
 
@@ -45,7 +45,7 @@ def check(name: str) -> None:
 
 
 def from_text(text: str) -> str:
-    """A name made from any text, such as a file's name."""
+    """Makes a valid name from any text, such as a file's name."""
     kept = (each if _is_mark(each) else re.sub(r"[^\w .+()-]", "_", each) for each in composed(text))
     return re.sub(r"^[\W_]+", "", "".join(kept)).rstrip() or "model"
 

@@ -79,7 +79,7 @@ def _holds_tar(path: Path) -> bool:
 
 
 def extract(archive: Path, folder: Path, max_bytes: int) -> None:
-    """Regular files only, each within `folder`; what macOS and Windows scatter in archives is skipped."""
+    """Extracts only regular files, and only within `folder`. The litter of macOS and Windows is skipped."""
     limit = min(max_bytes, max(_ANY_RATIO_BYTES, _MAX_RATIO * archive.stat().st_size))
     try:
         for name, unpacked_bytes, content in (_zip_members if _is_zip(archive) else _tar_members)(archive):
@@ -98,7 +98,7 @@ def extract(archive: Path, folder: Path, max_bytes: int) -> None:
     except _DAMAGE as error:
         raise InvalidError(f"the archive is cut off, damaged or encrypted: {error}") from None
     except OSError as error:
-        if error.errno not in (None, errno.EINVAL):  # Decompressors and wild offsets; all else is the disk's.
+        if error.errno not in (None, errno.EINVAL):  # Other errors are the disk's, not the archive's.
             raise
         raise InvalidError("the archive is cut off or damaged") from None
 
@@ -149,7 +149,7 @@ def pack(files: dict[str, Path], target: Path) -> None:
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """By their paths within it, in order. A folder that cannot be read raises, which `rglob` would hide."""
+    """Returns the folder's files by relative path, sorted. Unlike `rglob`, it raises if a read fails."""
     walk = os.walk(folder, onerror=_raise)
     paths = sorted(Path(parent, name) for parent, _, names in walk for name in names)
     return {str(path.relative_to(folder)): path for path in paths}

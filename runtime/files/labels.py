@@ -1,4 +1,4 @@
-"""The names of a model's classes, from the files beside it."""
+"""Reads and writes the names of a model's classes, which are kept in files beside the model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ def read_labels(path: Path) -> tuple[str, ...]:
 
 
 def labelled(outputs: Sequence[TensorSpec], root: Path) -> tuple[TensorSpec, ...]:
-    """The outputs, with the labels that the bundle in `root` has for them."""
+    """Returns the outputs with the labels that the bundle in `root` has for them."""
     by_output: dict[str, tuple[str, ...]] = {}
     if (root / OUTPUT_LABELS).is_file():
         try:

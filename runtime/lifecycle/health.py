@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from opserve.runtime.core.errors import ShortageError
 from opserve.runtime.files.scratch import Scratch
+from opserve.runtime.lifecycle.devices import DeviceWorkers
 from opserve.runtime.lifecycle.registry import Registry
 from opserve.runtime.lifecycle.version import Version
-from opserve.runtime.lifecycle.workers import DeviceWorkers
 
 # For how long the server tries to recover by itself before it asks to be restarted.
 _RECOVERY_SECONDS = 30.0

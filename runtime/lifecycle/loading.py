@@ -22,8 +22,8 @@ from opserve.runtime.files.labels import labelled
 from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
+from opserve.runtime.lifecycle.devices import DeviceWorkers
 from opserve.runtime.lifecycle.version import Draft, Placement, Version, as_the_model_takes, configured
-from opserve.runtime.lifecycle.workers import DeviceWorkers
 from opserve.runtime.serving import pipelines
 from opserve.runtime.serving.catalog import Catalog
 from opserve.runtime.triton import config as triton

@@ -1,4 +1,4 @@
-"""The supervisor's side of the workers: starts them, replaces them, and tells them what to serve."""
+"""Starts and watches one worker process, and replaces it when it dies or stalls."""
 
 import asyncio
 import contextlib
@@ -12,18 +12,15 @@ from typing import Protocol
 import msgspec
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.background import Background
 from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
-from opserve.runtime.core.readings import DeviceReading
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.engines import discovery
 from opserve.runtime.ipc.peer import Peer, PeerLostError
-from opserve.runtime.ipc.process import Child, address_of, private_listener
+from opserve.runtime.ipc.process import Child, private_listener
 from opserve.runtime.ipc.stalls import START_LIMITS, TICK_SECONDS, Limits, Silence, StallError, answer_of
-from opserve.runtime.serving.pool import Endpoint
 from opserve.runtime.serving.quarantine import QUARANTINE_SECONDS
 
 log = logging.getLogger(__name__)
@@ -42,7 +39,7 @@ class WorkerEvents(Protocol):
 
 
 class WorkerProcess(SupervisorCalls):
-    """One worker's slot. Its listening socket lives here, so clients can connect during a restart."""
+    """A worker across its restarts. It holds the listening socket, so clients can connect meanwhile."""
 
     def __init__(
         self,
@@ -79,7 +76,7 @@ class WorkerProcess(SupervisorCalls):
 
     @property
     def is_out(self) -> bool:
-        """Whether callers should go elsewhere. An ordinary replacement only makes them wait a moment."""
+        """Whether the worker cannot serve. An ordinary restart does not count, as it only delays requests."""
         has_closed_models = not self._hostings.keys() <= set(self.status.resident)
         return self.is_failing or (self._short_since is not None and has_closed_models)
 
@@ -135,7 +132,7 @@ class WorkerProcess(SupervisorCalls):
         return ending
 
     async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
-        """Waits out one replacement of the worker."""
+        """Tells the worker of a model. If the worker is replaced meanwhile, the call is made once more."""
         for is_last in (False, True):
             try:
                 async with asyncio.timeout(_WAIT_FOR_START_SECONDS):
@@ -213,86 +210,6 @@ class WorkerProcess(SupervisorCalls):
         else:
             return False
         return True
-
-
-class DeviceWorkers:
-    """A device's serving worker, and the spare on which suspect requests run."""
-
-    def __init__(
-        self, settings: WorkerSettings, events: WorkerEvents, environment: Mapping[str, str]
-    ) -> None:
-        self.settings, self.device = settings, settings.device
-        self.hostings: dict[int, Hosting] = {}
-        self.main = WorkerProcess(settings, events, self.hostings, environment)
-        spare = msgspec.structs.replace(settings, profile_interval_seconds=0, is_spare=True)
-        self._spare = WorkerProcess(spare, events, self.hostings, environment, self.main)
-        self._background = Background()
-        self.endpoint = Endpoint(
-            self.device.name, address_of(self.main.socket), address_of(self._spare.socket)
-        )
-
-    @property
-    def status(self) -> Status:
-        """The main worker's latest heartbeat."""
-        return self.main.status
-
-    @property
-    def state(self) -> str:
-        return "READY" if self.main.is_up else "FAILED" if self.main.is_failing else "STARTING"
-
-    @property
-    def pid(self) -> int | None:
-        return self.main.child.pid if self.main.child else None
-
-    @property
-    def is_up(self) -> bool:
-        return self.main.is_up
-
-    @property
-    def restarts(self) -> int:
-        return self.main.restarts + self._spare.restarts
-
-    def read(self) -> DeviceReading:
-        return DeviceReading(self.device.name, self.is_up, self.restarts, self.status)
-
-    async def start(self) -> None:
-        await self.main.start()
-        self._background.start(self.main.keep_alive())
-        self._background.start(self._spare.start_on_demand())
-
-    async def stop(self) -> None:
-        await self._background.stop()
-        for worker in (self.main, self._spare):
-            await worker.stop()
-            worker.socket.close()
-
-    async def host(self, hosting: Hosting, make_room: bool) -> Opened | None:
-        """Adds a model, or changes its settings or build. With `hosting.eager`, returns once it is open."""
-        key = hosting.model.key
-        # A restarted or spare worker must not be given a build that may yet fail to open.
-        is_swap = key in self.hostings and self.hostings[key].build != hosting.build
-        if not is_swap:
-            self._remember(hosting)
-            if self.main.is_failing:
-                return None  # The worker learns of the model when it starts. Until then other devices serve.
-        opened = await self.main.host(hosting, make_room)
-        if is_swap:
-            self._remember(hosting)
-        if opened:
-            self.status.resident = list({*self.status.resident, key})
-        return opened
-
-    def drop(self, key: int) -> None:
-        self.hostings.pop(key, None)
-        for worker in (self.main, self._spare):
-            if worker.peer:
-                worker.peer.notify(WorkerCalls.drop, key)
-
-    def _remember(self, hosting: Hosting) -> None:
-        self.hostings[hosting.model.key] = hosting
-        if self._spare.peer:
-            lazy = msgspec.structs.replace(hosting, eager=False)
-            self._spare.peer.notify(WorkerCalls.host, lazy, make_room=False)
 
 
 def _turn_away(listener: socket.socket) -> None:

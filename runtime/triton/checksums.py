@@ -9,7 +9,7 @@ from opserve.runtime.triton.schema import Config
 
 
 def expected(config: Config, folder: Path) -> dict[Path, str]:
-    """The MD5 of each file that the config lists."""
+    """Returns the MD5 of each file that the config lists."""
     checksums = {}
     for agent in config.model_repository_agents.agents:
         for key, value in sorted(agent.parameters.items()):

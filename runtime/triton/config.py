@@ -51,7 +51,7 @@ def pipeline_of(config: Config) -> Pipeline | None:
 
 
 def referenced_files(config: Config) -> set[str]:
-    """The files that the config names, as paths from its folder."""
+    """Returns the files that the config names, as paths from its folder."""
     warm_ups = (each.input_data_file for sample in config.model_warmup for each in sample.inputs.values())
     states = (each.data_file for state in config.sequence_batching.state for each in state.initial_state)
     return {
@@ -102,7 +102,7 @@ def apply(config: Config, model: Model, folder: Path, devices: Sequence[str]) ->
 
 
 def warm_up(sample: Any, batched: bool, folder: Path) -> list[Tensor]:
-    """One of a config's `model_warmup` samples, as a request."""
+    """Turns one of a config's `model_warmup` samples into a request."""
     batch: Shape = (min(max(1, sample.batch_size), REPORTED_BATCH_SIZE),) if batched else ()
     tensors = []
     for name, each in sample.inputs.items():
@@ -150,7 +150,7 @@ def _declared(entry: Any, role: str, specs: Sequence[TensorSpec], batch: Shape) 
     ):
         raise InvalidError(f"the config's {role} '{entry.name}' has dims and a reshape of different sizes")
     seen = shape if model_shape is None else model_shape
-    # Triton has a scalar listed with sizes of 1. An output of unknown rank may turn out to be one.
+    # Triton's configs list a scalar with sizes of 1. An output of unknown rank may turn out to be one.
     if set(seen) == {1} and (spec.shape == () or (spec.shape is None and role == "output")):
         return replace(spec, shape=shape, model_shape=())
     if min((*shape, *seen)) < -1 or not shapes_agree(seen, spec.shape):

@@ -6,12 +6,12 @@ from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import TensorSpec, has_batch_axis
 from opserve.runtime.triton.schema import Config, new_config_class
 
-# What clients are told where the limit follows the measured cost.
+# Clients are told this batch size when the real limit follows the measured cost.
 REPORTED_BATCH_SIZE = 256
 
 
 def describe(model: Model, given: Config | None) -> Config:
-    """The model's config as it is served: what was given, completed from the model."""
+    """Returns the given config, completed from the model as it is served."""
     config = new_config_class()()
     if given is not None:
         config.CopyFrom(given)

@@ -1,4 +1,4 @@
-"""Finds the models under a PATH: a file, a folder of files, or a Triton repository. Only ever reads.
+"""Finds the models under a PATH: a file, a folder of files, or a Triton repository. It never writes.
 
 A served folder is looked through every second, so this module keeps to `os`: pathlib costs several times as
 much, and raises for a folder that it may not enter, such as a volume's lost+found.
@@ -28,23 +28,23 @@ _VERSION = re.compile("0|[1-9][0-9]{0,17}")
 
 
 class FileStamp(NamedTuple):
-    """A version folder has its path alone."""
+    """Identifies one state of a file. A version folder's stamp has only the path."""
 
     path: str
     inode: int = 0
     size: int = 0
     modified_ns: int = 0
-    # Unlike the time of modification, no copying tool can preserve this one.
+    # Unlike the time of modification, no copying tool can preserve the time of change.
     changed_ns: int = 0
 
 
-# Differs whenever a model's files do.
+# A model's stamp changes whenever one of its files does.
 Stamp = frozenset[FileStamp]
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What is to be served of one model."""
+    """The versions and files to serve for one model."""
 
     # The model file of each version that the policy selects; an ensemble's versions have none.
     versions: dict[int, Path | None]
@@ -64,7 +64,7 @@ class Contents:
 
 
 def find_models(path: Path) -> Iterator[tuple[str, str]]:
-    """Each model's name, with its file or its folder."""
+    """Yields each model's name, with its file or its folder."""
     if os.path.isfile(path):
         yield path.stem, str(path)
     elif os.path.isfile(path / CONFIG) or any(map(_model_file, _version_folders(path).values())):
@@ -106,7 +106,7 @@ def _read_single(file: Path, config_path: Path | None) -> Contents:
 
 
 def stamp(source: Path, known_files: Iterable[Path] = ()) -> Stamp:
-    """Of what `read` looks at and of `known_files`; a log kept beside a model counts for nothing."""
+    """Stamps the files that `read` looks at, and `known_files`. Other files, such as logs, are ignored."""
     found, files = set(), {str(source), *map(str, known_files)}
     for entry in _entries(source):
         if is_version_name(entry.name):
@@ -120,7 +120,7 @@ def stamp(source: Path, known_files: Iterable[Path] = ()) -> Stamp:
 
 
 def file_stamp(file: str) -> FileStamp | None:
-    """None for what is missing, or is no regular file."""
+    """Returns None if the path is missing or is not a regular file."""
     try:
         status = os.stat(file)
     except (OSError, ValueError) as error:
@@ -190,7 +190,7 @@ def _version_folders(folder: Path) -> dict[int, Path]:
 
 
 def _model_file(folder: Path) -> Path | None:
-    """The one with the usual name, or else the only one."""
+    """Returns the model file with the usual name, or else the only model file."""
     names = [each.name for each in _entries(folder) if is_model_name(each.name)]
     if _USUAL_NAME in names:
         return folder / _USUAL_NAME
@@ -203,13 +203,13 @@ def _export(folder: Path) -> Path | None:
 
 
 def _unversioned_folder(source: Path) -> Path:
-    """Where a model without version folders has its file."""
+    """Returns the folder that holds the file of a model without version folders."""
     is_at_the_top = any(is_model_name(each.name) for each in _entries(source))
     return source / _EXPORTS if not is_at_the_top and _export(source) else source
 
 
 def _served_file(folder: Path, filename: str) -> Path:
-    """It may be missing; that fails this version alone, when it is read."""
+    """Returns a version's model file. If the file is missing, only that version fails to load."""
     if filename:
         path = inside(folder, filename, "default_model_filename")
     else:

@@ -12,7 +12,7 @@ from opserve.runtime.core.errors import InvalidError, is_shortage
 # A ModelConfig message.
 Config = Any
 
-# Serving without these would give other answers than Triton does.
+# Ignoring these fields would give other answers than Triton does.
 _UNSUPPORTED = (
     "batch_input",
     "batch_output",
@@ -49,7 +49,7 @@ _HONOURED = (
 
 @functools.cache
 def new_config_class() -> Any:
-    # Run by its path: importing it would run its package, which needs the optional gRPC.
+    # The module is run by its path, because importing its package needs the optional gRPC libraries.
     package = importlib.util.find_spec("tritonclient")
     assert package and package.submodule_search_locations
     return runpy.run_path(f"{package.submodule_search_locations[0]}/grpc/model_config_pb2.py")["ModelConfig"]

@@ -25,7 +25,7 @@ class Survey:
         self._walk: Iterator[None] = iter(())
 
     def advance(self, entries: int) -> None:
-        """Reads up to so many more entries. It blocks. Once all are read, the next call begins again."""
+        """Reads up to `entries` more entries. It blocks. Once all are read, the next call begins again."""
         if next(self._walk, True):
             self._walk = self._walk_all()
         deque(itertools.islice(self._walk, entries), maxlen=0)
@@ -63,7 +63,7 @@ class Survey:
 
 
 def _real_folder(entry: os.DirEntry[str], real_parent: str) -> str | None:
-    """Where the entry leads, if it is a folder. A link that leads upwards is not followed."""
+    """Returns the entry's real path, if it is a folder. A link that leads upwards is not followed."""
     if not entry.is_symlink():
         return f"{real_parent}/{entry.name}" if entry.is_dir() else None
     real = os.path.realpath(entry)

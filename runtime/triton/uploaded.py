@@ -1,4 +1,4 @@
-"""The config of an uploaded archive. Its fields that choose among a repository's files are checked here."""
+"""Checks an uploaded archive's config, whose fields may be meant for a repository of several versions."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from opserve.runtime.triton import checksums, schema
 
 
 def check(bundle: Bundle) -> None:
-    """Raises for whatever of the config the upload would ignore. It blocks.
+    """Raises if serving the upload would ignore a part of its config. It blocks.
 
     Only new uploads are checked, since what is in the store must always open. An export or a variant, known
     by its manifest, has a config that describes the folder which it first came from, so that passes too.
@@ -48,7 +48,7 @@ def _check_manifest(manifest: dict[str, Any]) -> None:
 
 
 def as_served(config: schema.Config | None) -> schema.Config | None:
-    """The config to report for a stored version. All of those are served, whatever an export's policy."""
+    """Returns the config to report for a stored version. Every stored version is served, so it says so."""
     if config is not None:
         config.version_policy.all.SetInParent()
     return config

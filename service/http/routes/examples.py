@@ -27,7 +27,7 @@ class SampleRequest(decoding.Body):
 
 
 async def read_example(request: Request, served: Version) -> list[Tensor] | None:
-    """The inputs of the inference request in the body, if there is one."""
+    """Returns the inputs of the inference request in the body, or None if the body is empty."""
     head = head_of(request, target_of(request), bodies.MAX_EXAMPLE_BYTES)
     body = await bodies.read(request, head.max_bytes)
 

@@ -83,7 +83,7 @@ async def devices(request: Request) -> Response:
                 "provider": status.provider,
                 "pid": each.pid,
                 "state": each.state,
-                "queue_depth": sum(handover.waiting[device.name] for handover in totals.handovers),
+                "queue_depth": totals.queue_depth(device.name),
                 "models": sorted({model.name for model in resident}),
                 "threads": device.threads,
                 "cores": device.cores,

@@ -84,7 +84,7 @@ def _checker(kind: type) -> tuple[decoding.Decoder[Any], dict[str, list[str]]]:
 
 
 def _outline(kind: Any, place: str, fields_by_place: dict[str, list[str]]) -> Any:
-    """A copy of the type whose structs forbid unknown fields, and leave values such as tensor data unread."""
+    """Copies a type so that its structs forbid unknown fields, and leave values such as tensors unread."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return _outline(arguments[0], place, fields_by_place)
@@ -106,6 +106,6 @@ def _outline(kind: Any, place: str, fields_by_place: dict[str, list[str]]) -> An
 
 
 def _forget(checked: msgspec.Struct) -> None:
-    """Frees an object's values once it is checked. Those of many small objects would dwarf their text."""
+    """Frees an object's values once it is checked. Many small objects take far more memory than text."""
     for name in checked.__struct_fields__:
         setattr(checked, name, None)

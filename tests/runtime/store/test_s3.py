@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from opserve.runtime.core.bundle import Settings
+from opserve.runtime.core.bundle import VersionSettings
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.store import s3 as s3_module
 from opserve.runtime.store.store import Store, StoreDownError
@@ -27,7 +27,9 @@ def s3(monkeypatch):
 
 def commit(s3, folder, content=b"model", version=None):
     (folder / "upload").write_bytes(content)
-    return asyncio.run(Store(s3.location).commit("m", version, folder / "upload", "digest", Settings()))
+    return asyncio.run(
+        Store(s3.location).commit("m", version, folder / "upload", "digest", VersionSettings())
+    )
 
 
 def stored(s3, folder, version=1):

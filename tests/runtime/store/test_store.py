@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-from opserve.runtime.core.bundle import Settings
+from opserve.runtime.core.bundle import VersionSettings
 from opserve.runtime.store.store import MAX_VERSION, Store
 from tests.harness import ROOT
 
@@ -14,11 +14,11 @@ from tests.harness import ROOT
 WRITER = """
 import asyncio, itertools, os, sys
 from pathlib import Path
-from opserve.runtime.core.bundle import Settings
+from opserve.runtime.core.bundle import VersionSettings
 from opserve.runtime.store.store import Store
 
 async def write(store):
-    await store.commit("m", None, Path(sys.argv[1], "upload"), "digest", Settings())
+    await store.commit("m", None, Path(sys.argv[1], "upload"), "digest", VersionSettings())
     os.write(1, b"c")
     for size in (1, 2):
         await store.save_setting("m", 1, "batching", {"max_batch_size": size}, "digest")
@@ -60,13 +60,15 @@ def test_a_writer_that_dies_at_each_step(tmp_path):
     for step, done in enumerate(acknowledged):
         store = Store(str(tmp_path / str(step)))
         assert asyncio.run(content_of(store, tmp_path)) in states[len(done) : len(done) + 2], step
-        number = asyncio.run(store.commit("m", None, tmp_path / "upload", "digest", Settings()))
+        number = asyncio.run(store.commit("m", None, tmp_path / "upload", "digest", VersionSettings()))
         assert number == 2 or not done
 
 
 def test_replicas_never_share_a_number(tmp_path):
     async def race(version):
-        commits = (Store(str(tmp_path / "s")).commit("m", version, file, "", Settings()) for _ in range(12))
+        commits = (
+            Store(str(tmp_path / "s")).commit("m", version, file, "", VersionSettings()) for _ in range(12)
+        )
         return await asyncio.gather(*commits)
 
     (file := tmp_path / "upload").write_bytes(b"x")
@@ -79,7 +81,7 @@ def test_replicas_never_share_a_number(tmp_path):
 def test_a_sweep_takes_only_old_leftovers(tmp_path):
     (tmp_path / "upload").write_bytes(b"x")
     store, root = Store(str(tmp_path / "s")), tmp_path / "s"
-    asyncio.run(store.commit("m", None, tmp_path / "upload", "", Settings()))
+    asyncio.run(store.commit("m", None, tmp_path / "upload", "", VersionSettings()))
     (root / "blobs/notes.txt").touch()
     kept = {*root.rglob("*"), root / "blobs" / ("b" * 32)}
     for folder in ("blobs", "staging"):
