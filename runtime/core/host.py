@@ -10,8 +10,12 @@ from pathlib import Path
 from opserve.runtime.core.errors import is_shortage
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 32 << 20
+# Fresh pages are slow to get, so freed memory is kept for reuse, up to this much in one place.
+KEPT_BYTES = 32 << 20
+# A busy process returns kept memory after this long. Otherwise it would stay as large as its worst burst.
+KEPT_SECONDS = 10
 
 
 def cores() -> list[int]:
@@ -46,19 +50,19 @@ def settle() -> None:
     """Tunes memory for serving. Call it once, when start-up is over."""
     gc.freeze()
     release_freed_memory()
-    keep_freed_memory(_KEPT_BYTES)
+    keep_freed_memory(KEPT_BYTES)
 
 
 def keep_freed_memory(size_bytes: int = (1 << 31) - 1) -> None:
-    """Makes the allocator reuse freed blocks up to this size, because fresh pages are slow to get."""
-    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+    """Makes the allocator reuse freed blocks up to this size."""
+    if tune := getattr(_libc, "mallopt", None):
         tune(_M_MMAP_THRESHOLD, size_bytes)
         tune(_M_TRIM_THRESHOLD, size_bytes)
 
 
 def release_freed_memory() -> None:
     """Hands the allocator's free pages back to the system, where the C library can."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
 
 
