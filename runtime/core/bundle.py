@@ -85,3 +85,6 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     ):
         raise InvalidError(f"{what} '{relative[:200]}' is too long a path")
     return folder / path
+
+
+Settings = VersionSettings
