@@ -53,7 +53,9 @@ class Pool:
     def __init__(self, settings: PoolSettings, ran: Callable[[str, Report], None]) -> None:
         self.settings = settings
         self._ids = itertools.count(1)
-        self._is_busy = self._was_busy = False
+        self._is_busy = False
+        # For how many seconds jobs have kept coming since freed memory was last released.
+        self._busy_seconds = 0
         self._quarantine = Quarantine()
         # Called with the key of each model that this process puts in quarantine, to tell the other processes.
         self.quarantined: Callable[[int], None] = lambda _: None
@@ -137,9 +139,12 @@ class Pool:
 
     async def trim(self) -> None:
         """Gives back the memory that a burst took. Called every second."""
-        if self._was_busy and not self._is_busy:
+        if self._is_busy and self._busy_seconds < host.KEPT_SECONDS:
+            self._busy_seconds += 1
+        elif self._busy_seconds:
             host.release_freed_memory()
-        self._was_busy, self._is_busy = self._is_busy, False
+            self._busy_seconds = int(self._is_busy)
+        self._is_busy = False
         for link in self._all:
             link.trim()
 
