@@ -3,7 +3,7 @@
 from html import escape
 
 from opserve.runtime.profiling.boxes import Box, boxes_and_edges, heat_color, timed_tasks
-from opserve.runtime.profiling.layers import Placement, place
+from opserve.runtime.profiling.layers import BoxPositions, place
 from opserve.runtime.profiling.report import Report, duration_text
 
 _BOX_WIDTH, _END_WIDTH, _BOX_HEIGHT, _ROW_HEIGHT = 250, 170, 38, 62
@@ -88,7 +88,7 @@ def _header(plan: Report, summary: Report) -> list[str]:
     return parts
 
 
-def _edges(placed: Placement) -> list[str]:
+def _edges(placed: BoxPositions) -> list[str]:
     lines, arrows = [], set()
     for upper, lower in placed.links:
         start, end = placed.x[upper], placed.x[lower]

@@ -15,7 +15,7 @@ _SWEEPS = 6
 _Slot = tuple[int, int]
 
 
-class Placement(NamedTuple):
+class BoxPositions(NamedTuple):
     rows: list[int]
     # The centre of every slot.
     x: dict[_Slot, float]
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
     width: float
 
 
-def place(widths: Sequence[float], edges: Sequence[tuple[int, int]]) -> Placement:
+def place(widths: Sequence[float], edges: Sequence[tuple[int, int]]) -> BoxPositions:
     """Places boxes, numbered in topological order. A box's long edges run together until they part."""
     rows = _rows(len(widths), edges)
     links = sorted(
@@ -57,7 +57,7 @@ def place(widths: Sequence[float], edges: Sequence[tuple[int, int]]) -> Placemen
             x.update(zip(layer, centres, strict=True))
     left = min((x[slot] - width[slot] / 2 for slot in x), default=0.0)
     right = max((x[slot] + width[slot] / 2 for slot in x), default=0.0)
-    return Placement(rows, {slot: centre - left for slot, centre in x.items()}, links, right - left)
+    return BoxPositions(rows, {slot: centre - left for slot, centre in x.items()}, links, right - left)
 
 
 def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
