@@ -41,11 +41,13 @@ def _shape(spec: TensorSpec, plan: RowPlan, rows: int, size: int) -> list[int]:
 
 def _tensor(spec: TensorSpec, shape: list[int], bound: int, random: np.random.Generator) -> Tensor:
     name = spec.name.lower()
+    # The values must also fit every datatype that an adapted model casts them to.
+    datatypes = (spec.datatype, *spec.narrowed_to)
     if spec.datatype == "BYTES":
         values = np.array(random.choice(_WORDS, shape), object)
     elif "mask" in name:
         values = np.ones(shape)
-    elif spec.datatype in FLOATS:
+    elif FLOATS.issuperset(datatypes):
         values = random.standard_normal(shape, np.float32)
     elif re.fullmatch("sr|sampl\\w*_rate", name):
         values = np.full(shape, 16_000)
@@ -54,5 +56,5 @@ def _tensor(spec: TensorSpec, shape: list[int], bound: int, random: np.random.Ge
     elif not shape or re.search("shape|size|len", name):
         values = np.ones(shape)
     else:
-        values = random.integers(0, 2 if spec.datatype == "BOOL" else bound, shape)
+        values = random.integers(0, 2 if "BOOL" in datatypes else bound, shape)
     return Tensor.of(spec.name, np.asarray(values).astype(DTYPES[spec.datatype]))

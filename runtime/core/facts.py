@@ -1,7 +1,5 @@
 """What inspecting a model in a sandbox finds out."""
 
-from pathlib import Path
-
 import msgspec
 
 from opserve.runtime.core.build import Build
@@ -19,26 +17,12 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 class Facts(msgspec.Struct, frozen=True):
-    # The file to serve: the model itself, or a copy beside it with its edges rewritten.
-    path: Path
-    size_bytes: int
+    # Its file is the model itself, or a fitted copy beside it.
+    build: Build
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     properties: dict[str, str]
-    bfloat16_outputs: tuple[str, ...]
-    index_bounds: dict[str, int]
     rows: RowPlan
     trial: Trial
+    # How long each stage of the inspection took.
     seconds: dict[str, float]
-    # The longest sequence that its position table has room for, if it has one.
-    max_length: int | None = None
-
-    @property
-    def build(self) -> Build:
-        return Build(
-            str(self.path),
-            self.size_bytes,
-            bfloat16_outputs=self.bfloat16_outputs,
-            index_bounds=self.index_bounds,
-            max_length=self.max_length,
-        )

@@ -61,10 +61,12 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     return inspect(model, device, try_out, others)
 
 
-def try_example(model: Model, device: Device, example: list[Tensor], seconds: float) -> Trial:
+def try_example(
+    model: Model, device: Device, example: list[Tensor], seconds: float, build: Build | None = None
+) -> Trial:
     from opserve.runtime.graphs.trials import try_example
 
-    return try_example(model, device, example, seconds)
+    return try_example(model, build or model.build, device, example, seconds)
 
 
 def measure(

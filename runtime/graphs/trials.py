@@ -1,9 +1,8 @@
-"""Runs a model on generated inputs or an example, to find a warm-up and to test the proof. Sandbox only."""
+"""Runs a model on generated inputs or an example, to find a warm-up and to test the proof."""
 
 import signal
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -11,28 +10,30 @@ from opserve.runtime.batching import merging
 from opserve.runtime.batching.sampler import Sampler
 from opserve.runtime.batching.trial import TRIAL_ROWS, confirm
 from opserve.runtime.core import examples
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import DeadlineError, InvalidError, UnavailableError, overdue
 from opserve.runtime.core.facts import Trial
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import FLOATS, Array, StoredTensor, Tensor, TensorSpec
-from opserve.runtime.engines.session import Session, run_options
+from opserve.runtime.engines.session import Session, StopSignal
 
 # Made-up inputs can send a loop on for ever, so they get little time.
 _GUESS_SECONDS = 2
 _INTERRUPTIONS = (DeadlineError, UnavailableError)
 
 
-def try_example(model: Model, device: Device, example: list[Tensor], seconds: float) -> Trial:
-    """`example` is in the model's own shapes."""
-    session = Session(Path(model.path), device, bfloat16_outputs=model.bfloat16_outputs)
+def try_example(model: Model, build: Build, device: Device, example: list[Tensor], seconds: float) -> Trial:
+    """Tries a user's example, given in the model's own shapes. Raises if the model refuses it."""
+    session = Session.of(build, device)
     feeds = as_one_run(model.rows, example)
     _run(session, feeds, seconds)
     return Trial(_stored(feeds), _judge(session, model.rows, example, seconds))
 
 
 def try_guesses(session: Session, inputs: tuple[TensorSpec, ...], plan: RowPlan) -> Trial:
+    """Tries generated inputs until the model accepts some. The result is empty if it refuses them all."""
     began = time.monotonic()
     for guess in examples.guesses(inputs, plan, TRIAL_ROWS if plan.independent else 1):
         try:
@@ -73,15 +74,15 @@ def as_one_run(plan: RowPlan, request: list[Tensor], keep_rows: int | None = Non
 
 
 def _run(session: Session, feeds: dict[str, Array], seconds: float) -> dict[str, Array]:
-    """Stops a slow run between nodes, and if a single node overstays, ends the sandbox."""
-    options = run_options()
-    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+    """Runs with a time limit. A run can only stop between nodes, so one endless node ends the sandbox."""
+    stop = StopSignal()
+    timer = threading.Timer(seconds, stop.set)
     timer.start()
     signal.setitimer(signal.ITIMER_REAL, 3 * seconds)
     try:
-        return session.run(feeds, None, options)
+        return session.run(feeds, None, stop)
     except InvalidError:
-        if options.terminate:
+        if stop.is_set:
             raise overdue(seconds) from None
         raise
     finally:

@@ -53,3 +53,10 @@ def test_a_formula_takes_values_beyond_the_models_datatype(server, name, element
 def test_a_models_own_cast_is_left_alone(server, name):
     server.upload(name, parse("(float[N] x) => (int32[N] y) { y = Cast<to=6>(x) }"))
     assert server.infer(name, {"x": np.float32([1.5])})["y"].tolist() == [1]
+
+
+def test_the_generated_example_fits(server, name):
+    serve(server, name, "uint8", {"datatype": "FP32"})
+    example = server.json(f"/v2/models/{name}/example")
+    reply = server.post(f"/v2/models/{name}/infer", json={"inputs": example["inputs"]})
+    assert arrays(reply)["y"].ravel().tolist() == np.ravel(example["inputs"][0]["data"]).tolist()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from onnx import ModelProto
 
 from opserve.runtime.core import host
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.facts import Facts, Trial
 from opserve.runtime.core.rows import RowPlan
@@ -45,7 +46,10 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     if (fitted := write_fitted(proto, source, devices, bool(classes or widened))) != source:
         model = fitted
     del proto
-    session = Session(model, device, bfloat16_outputs=widened)
+    build = Build(
+        str(model), size_bytes, bfloat16_outputs=tuple(widened), index_bounds=bounds, max_length=length
+    )
+    session = Session.of(build, device)
     inputs = tuple(
         replace(spec, narrowed_to=narrowed.get(spec.name, ()))
         for spec in signature.inputs_of(session, scalars)
@@ -69,6 +73,4 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     trial = try_guesses(session, inputs, plan) if try_out else Trial()
     seconds = {"read": read - began, "proof": proved - read, "check": opened - proved}
     seconds["trial"] = time.monotonic() - opened
-    return Facts(
-        model, size_bytes, inputs, outputs, properties, tuple(widened), bounds, plan, trial, seconds, length
-    )
+    return Facts(build, inputs, outputs, properties, plan, trial, seconds)

@@ -14,7 +14,7 @@ from opserve.runtime.core.bundle import (
     MANIFEST_FORMAT,
     Bundle,
     Manifest,
-    Settings,
+    VersionSettings,
     inside,
     places_of,
 )
@@ -120,7 +120,7 @@ def _read_manifest(path: Path) -> Manifest:
     return manifest
 
 
-def _check_settings(settings: Settings) -> None:
+def _check_settings(settings: VersionSettings) -> None:
     """Checks a manifest's settings as the HTTP routes check the settings that they are sent."""
     msgspec.convert(settings.batching, Batching)
     links = settings.state.links if settings.state else ()

@@ -92,7 +92,11 @@ def build(nodes, opset=21):
 
 
 def served(path):
-    return Session(inspect(path, Device(), False).path, Device())
+    return Session(served_file(path), Device())
+
+
+def served_file(path):
+    return Path(inspect(path, Device(), False).build.path)
 
 
 def saved(folder, model, **options):
@@ -132,7 +136,7 @@ def test_a_compiled_model_is_covered(without_vnni, tmp_path):
 
 
 def test_the_products_stay_in_integers(without_vnni, tmp_path):
-    path = inspect(saved(tmp_path, build(CASES["QDQ Conv"])), Device(), False).path
+    path = served_file(saved(tmp_path, build(CASES["QDQ Conv"])))
     Session(path, Device(), optimized_path=tmp_path / "run.onnx")
     ops = [node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node]
     assert "QLinearConv" in ops and not {"Conv", "Add"} & set(ops)
@@ -167,14 +171,14 @@ def test_what_quantize_made_on_a_processor_with_vnni_is_exact(without_vnni, tmp_
 
 def test_seven_bit_weights_are_served_as_they_are(without_vnni, tmp_path):
     path = saved(tmp_path, build("o = MatMulInteger(u, small)"))
-    assert inspect(path, Device(), False).path == path
+    assert served_file(path) == path
 
 
 def test_a_model_is_rewritten_only_where_the_engine_overflows(tmp_path):
     model = build(CASES["MatMulInteger"])
     overflows = not np.array_equal(models.reference(model, FEEDS)["y"], FEEDS["u"].astype(int) @ W)
     path = saved(tmp_path, model)
-    assert (inspect(path, Device(), False).path != path) == overflows
+    assert (served_file(path) != path) == overflows
     assert_exact(served(path), CASES["MatMulInteger"])
 
 
