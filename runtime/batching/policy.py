@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from opserve.runtime.batching.lanes import Policy
 from opserve.runtime.batching.merging import count_rows
-from opserve.runtime.batching.scheduler import Policy
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import Tensor
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from opserve.runtime.batching import merging
 from opserve.runtime.batching.comparison import first_difference
-from opserve.runtime.batching.scheduler import SLICE_SECONDS
+from opserve.runtime.batching.lanes import SLICE_SECONDS
 from opserve.runtime.core.copies import INDEX_FLAGS
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError

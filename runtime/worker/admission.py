@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from opserve.runtime.batching import merging, trimming
-from opserve.runtime.batching.scheduler import MAX_ROWS, Lane, ModelQueue, Work
+from opserve.runtime.batching.lanes import MAX_ROWS, Lane, ModelQueue, Work
 from opserve.runtime.core.messages import Job
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tensors import Array, Tensor, form_of

@@ -3,7 +3,7 @@
 import math
 import time
 
-from opserve.runtime.batching.scheduler import Lane, ModelQueue, Work
+from opserve.runtime.batching.lanes import Lane, ModelQueue, Work
 from opserve.runtime.core.messages import Job
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.traces import NodeTime, RunTrace

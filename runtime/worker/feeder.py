@@ -7,7 +7,7 @@ import struct
 
 import msgspec
 
-from opserve.runtime.batching.scheduler import Work
+from opserve.runtime.batching.lanes import Work
 from opserve.runtime.core.messages import Job, Report, Submission
 from opserve.runtime.ipc.arena import Arena
 from opserve.runtime.ipc.frames import FrameReader, frame

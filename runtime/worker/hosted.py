@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from opserve.runtime.batching import merging, trimming
+from opserve.runtime.batching.lanes import MAX_ROWS, SLICE_SECONDS, Batch, ModelQueue, Work
 from opserve.runtime.batching.pieces import Pieces
 from opserve.runtime.batching.policy import policy_of
 from opserve.runtime.batching.sampler import Sampler
-from opserve.runtime.batching.scheduler import MAX_ROWS, SLICE_SECONDS, Batch, ModelQueue, Work
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.messages import Hosting, Job, Result
 from opserve.runtime.core.tensors import Array, StoredTensor, Tensor

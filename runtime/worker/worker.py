@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from opserve.runtime.batching.lanes import Batch, Work
 from opserve.runtime.batching.merging import UnsplittableError
 from opserve.runtime.batching.policy import rows_in
-from opserve.runtime.batching.scheduler import Batch, Scheduler, Work
+from opserve.runtime.batching.scheduler import Scheduler
 from opserve.runtime.core import errors, host
 from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.runtime.core.messages import Hosting, Job, Opened, Report, Result, WorkerSettings

@@ -7,14 +7,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from opserve.runtime.batching.scheduler import (
-    PATIENCE_SECONDS,
-    SLICE_SECONDS,
-    ModelQueue,
-    Policy,
-    Scheduler,
-    Work,
-)
+from opserve.runtime.batching.lanes import SLICE_SECONDS, ModelQueue, Policy, Work
+from opserve.runtime.batching.scheduler import PATIENCE_SECONDS, Scheduler
 
 
 def queue(**policy):
