@@ -53,9 +53,6 @@ class PipelineStep(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
     device: str | None = None
 
 
-Step = PipelineStep
-
-
 class Pipeline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     steps: tuple[PipelineStep, ...]
     outputs: tuple[str, ...]

@@ -25,7 +25,7 @@ from opserve.runtime.serving.sequences import Changes, Sequences
 # Runs a request that has a sequence id in the process that holds the state.
 Forward = Callable[[str, int | None, list[Tensor], tuple[str, ...], Options], Awaitable[Answer]]
 # Called after each pipeline step or layout conversion within a request, with its rows and result.
-Stepped = Callable[[Any, int, Answer | errors.OpserveError], None]
+Stepped = Callable[[Identity, int, Answer | errors.OpserveError], None]
 
 
 class Executor:

@@ -30,10 +30,6 @@ class Handover(msgspec.Struct):
     delta: Delta
     queues: QueueReading
 
-    @property
-    def waiting(self) -> dict[str, int]:
-        return self.queues.waiting_by_device
-
 
 @dataclass
 class Sampled:
