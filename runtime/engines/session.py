@@ -180,7 +180,7 @@ class Session:
                 for name, array in feeds.items()
             }
         try:
-            results = self._run(names, values, getattr(stop, "options", stop) or run_options())
+            results = self._run(names, values, stop.options if stop else run_options())
         except Exception as error:
             raise self._failure(error, feeds) from None
         outputs = dict(zip(names, results, strict=False))
