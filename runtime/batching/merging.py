@@ -20,6 +20,8 @@ class UnsplittableError(InvalidError):
 
 def count_rows(plan: RowPlan, shapes: Mapping[str, Shape]) -> int | None:
     """A request's rows; None where its inputs do not agree on a number, so that it must run as it is."""
+    if plan.same_length and len({shapes.get(name, ())[1:2] for name in plan.same_length}) > 1:
+        return None
     counts = set()
     for name, shape in shapes.items():
         axis = plan.input_axes.get(name, len(shape))
@@ -38,6 +40,8 @@ def is_paddable(padding: PadPlan, mask: Tensor) -> bool:
     """Whether each row of a request's mask is ones and then zeros. Other masks are never padded."""
     if is_all_ones(mask):
         return True
+    if padding.needs_full_mask:
+        return False
     values = mask.array().swapaxes(padding.input_axes[padding.mask], -1)
     ones = values == 1
     return bool(
