@@ -3,8 +3,6 @@
 from opserve.runtime.batching.lanes import Batch, J, Lane, Work
 
 _LENGTH_CANDIDATES = 1024
-# Beyond its allowance, a batch may hold this much padding for each real position.
-_PADDING_SHARE = 0.1
 _LEAST_ALLOWANCE = 4
 
 
@@ -82,7 +80,6 @@ def _leading_rows(work: Work[J], length: int, most_rows: int, allowance: float) 
     """How many of a trimmed job's next rows can be padded to `length`, and the padding that this takes."""
     rows = padding = 0
     for row_length in work.row_lengths[work.start : work.start + min(most_rows, work.rows)]:
-        allowance += _PADDING_SHARE * row_length
         if padding + length - row_length > allowance:
             break
         rows, padding = rows + 1, padding + length - row_length
@@ -100,12 +97,12 @@ def _add_similar_lengths(batch: Batch[J], padding: int) -> None:
         length = max(batch.length, work.length)
         limit_then = limit if length == batch.length else min(limit, lane.row_limit(length))
         real = batch.rows * batch.length - padding
-        left = allowance + _PADDING_SHARE * real - (batch.rows * length - real)
+        left = allowance - (batch.rows * length - real)
         if work.row_lengths and work.rows > 1:
             rows, added = _leading_rows(work, length, max(0, limit_then - batch.rows), left)
         else:
             rows, added = work.rows, work.rows * (length - work.length)
-        if not rows or added > left + _PADDING_SHARE * (rows * length - added):
+        if not rows or added > left:
             continue
         if batch.rows + rows > limit_then or len(batch.pieces) >= head.company:
             break
