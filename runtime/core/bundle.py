@@ -85,6 +85,3 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     ):
         raise InvalidError(f"{what} '{relative[:200]}' is too long a path")
     return folder / path
-
-
-Settings = VersionSettings

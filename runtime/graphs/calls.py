@@ -61,12 +61,10 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     return inspect(model, device, try_out, others)
 
 
-def try_example(
-    model: Model, device: Device, example: list[Tensor], seconds: float, build: Build | None = None
-) -> Trial:
+def try_example(model: Model, build: Build, device: Device, example: list[Tensor], seconds: float) -> Trial:
     from opserve.runtime.graphs.trials import try_example
 
-    return try_example(model, build or model.build, device, example, seconds)
+    return try_example(model, build, device, example, seconds)
 
 
 def measure(

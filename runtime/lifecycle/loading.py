@@ -122,14 +122,15 @@ class Loader:
                 version.settings = VersionSettings(example=settings.example).over(fitting)
 
     async def try_example(self, version: Version, example: Sequence[Tensor]) -> None:
-        """Runs a request in a sandbox. One that works becomes the warm-up, and may confirm merging."""
+        """Runs a request in a sandbox. If it works, it becomes the warm-up and may confirm merging."""
         model = version.model
         inputs = as_the_model_takes(model, example)
         if model.pipeline:
             return
         device, seconds = self.devices_of(model)[0].device, self._run_timeout_seconds
+        build = version.placements[device.name].build
         try:
-            trial = await self._sandbox.call(calls.try_example, model, device, inputs, seconds)
+            trial = await self._sandbox.call(calls.try_example, model, build, device, inputs, seconds)
         except (errors.CrashError, errors.DeadlineError) as error:
             raise errors.InvalidError(f"the example cannot be run: {error}") from None
         _accept(version, trial)
@@ -172,7 +173,7 @@ class Loader:
             try:
                 facts = await self._sandbox.call(calls.inspect, file, device, try_out=True, others=others)
             except errors.CrashError:
-                # Made-up inputs may be what crashed it, and that is no fault of the model.
+                # The generated inputs may have caused the crash, which is no fault of the model.
                 facts = await self._sandbox.call(calls.inspect, file, device, try_out=False, others=others)
         except (errors.CrashError, errors.DeadlineError) as error:
             raise errors.InvalidError(f"the model cannot be loaded: {error}") from None
@@ -181,11 +182,6 @@ class Loader:
             inputs=facts.inputs,
             outputs=facts.outputs,
             properties=facts.properties,
-            path=facts.build.path,
-            size_bytes=facts.build.size_bytes,
-            bfloat16_outputs=facts.build.bfloat16_outputs,
-            index_bounds=facts.build.index_bounds,
-            max_length=facts.build.max_length,
             rows=facts.rows,
             confirmed=facts.rows.fixed_rows == 1,
         )
