@@ -8,11 +8,13 @@ import mmap
 import os
 import struct
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
 
+from opserve.runtime.core.host import KEPT_BYTES, KEPT_SECONDS
 from opserve.runtime.core.tensors import Array, Tensor
 
 SHARED_FROM_BYTES = 32 << 10
@@ -20,9 +22,8 @@ _MOVED_BYTES = 2 << 10
 # Tensors of at least this size are copied by numpy, which releases the interpreter lock.
 _UNLOCKED_BYTES = 256 << 10
 
-# A page takes memory only once touched. Pages past `_KEPT_BYTES` are freed when the arena is idle.
+# A page takes memory only once touched.
 _ARENA_BYTES = 1 << 30
-_KEPT_BYTES = 32 << 20
 _BOARD_BYTES = 128 << 10
 _ALIGNMENT = 64
 _REFERENCE = struct.Struct("<QQQ")
@@ -61,7 +62,10 @@ class Arena:
         self._bytes = np.frombuffer(self._memory, np.uint8)
         self._board = memoryview(self._memory)[:_BOARD_BYTES].cast("q")
         self._blocks: list[tuple[int, int]] = []
-        self._touched = self._owner_start = 0
+        self._touched = self._owner_start = self._last_block_bytes = 0
+        # How far the blocks have reached since the last trim, and in each of the seconds before.
+        self._reach = 0
+        self._reaches: deque[int] = deque(maxlen=KEPT_SECONDS)
         self._owner: Callable[[], Array | None] = lambda: None
 
     def share(self, groups: Sequence[list[Tensor]]) -> Sequence[list[Tensor]]:
@@ -85,9 +89,15 @@ class Arena:
         return owner.data[at : at + length]
 
     def trim(self) -> None:
-        """Returns to the system the pages that a burst touched. Only the sender may call this."""
+        """Frees the pages that recent messages did not need. Only the sender calls this, once a second.
+
+        Room for one more message like the last always stays, so that a slow caller finds its pages ready.
+        """
+        self._reaches.append(self._reach)
+        self._touched, self._reach = max(self._touched, self._reach), 0
         self._reclaim()
-        end = max(_KEPT_BYTES, self._blocks[-1][1] if self._blocks else 0)
+        wanted = max(_BOARD_BYTES + self._last_block_bytes, *self._reaches)
+        end = max(min(wanted, KEPT_BYTES), self._blocks[-1][1] if self._blocks else 0)
         end += -end % mmap.PAGESIZE
         if self._touched > end:
             self._memory.madvise(mmap.MADV_REMOVE, end, _ARENA_BYTES - end)
@@ -143,6 +153,6 @@ class Arena:
         if start + needed > _ARENA_BYTES:
             return None
         bisect.insort(self._blocks, (start, start + needed))
-        self._touched = max(self._touched, start + needed)
+        self._reach, self._last_block_bytes = max(self._reach, start + needed), needed
         self._memory[start] = 1
         return start
