@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from opserve.runtime.core.build import Build
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import StoredTensor, TensorSpec
 
@@ -68,17 +67,11 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Model(Identity, frozen=True, kw_only=True):
+    """What callers can rely on, whichever `Build` runs the version."""
+
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     properties: dict[str, str] = {}
-    # The private file that workers open.
-    path: str = ""
-    size_bytes: int = 0
-    bfloat16_outputs: tuple[str, ...] = ()
-    # By input: the rows of the smallest table that it picks from.
-    index_bounds: dict[str, int] = {}
-    # The longest sequence that its position table has room for; only used to explain a failure.
-    max_length: int | None = None
     rows: RowPlan = RowPlan(False, "")
     # Whether a trial has confirmed the proof that rows are independent.
     confirmed: bool = False
@@ -89,18 +82,6 @@ class Model(Identity, frozen=True, kw_only=True):
     pipeline: Pipeline | None = None
     # Whether the first axis counts as a batch in the protocol's sense (classification, raw requests).
     batched: bool = False
-
-    @property
-    def build(self) -> Build:
-        return Build(
-            self.path,
-            self.size_bytes,
-            "onnxruntime",
-            {},
-            self.bfloat16_outputs,
-            self.index_bounds,
-            self.max_length,
-        )
 
     @property
     def title(self) -> str:
