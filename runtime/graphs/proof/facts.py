@@ -5,7 +5,7 @@ differs: the number of rows, or the length when it checks padding. Unless a tens
 values in the larger run, cut back along its followed axes, are those of the run alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,20 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve.runtime.graphs.proof.balls import Ball, Reader
-from opserve.runtime.graphs.proof.sizes import Product, Size, varies
+from opserve.runtime.graphs.proof.sizes import Product, Size, derived, varies
 from opserve.runtime.graphs.proof.spans import ANY, Span, Type
 
 # Tensors up to this many elements have their values computed.
 MAX_VALUES = 1 << 14
+# As a tensor's `below`: its values are positions that the mask leaves on.
+REAL_LENGTH = derived("real length")
 
 
 class Refusal(Exception):
     """The proof cannot go on. The message completes a sentence whose subject is the node."""
 
     node: str | None = None
+    op = ""
 
     def __str__(self) -> str:
         return f"{self.node} {self.args[0]}" if self.node else str(self.args[0])
+
+    def with_cure(self, cures: Mapping[str, str]) -> str:
+        return f"{self}; {cures[self.op]}" if self.op in cures else str(self)
 
 
 class Edge(NamedTuple):
@@ -39,6 +45,16 @@ class Edge(NamedTuple):
     added: Span
 
 
+class Diagonal(NamedTuple):
+    """The values where every length axis is at one and the same position, which the mask leaves on.
+
+    They are `offset + slope * position`.
+    """
+
+    offset: Span
+    slope: int = 0
+
+
 class Norm(NamedTuple):
     """A limit on the Euclidean length of the vectors along an axis, which counts from the end."""
 
@@ -49,7 +65,7 @@ class Norm(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """How far a tensor is on the way from `source` to the factor that normalizes it."""
+    """What a tensor is of `source`: a stage on the way to the factor that normalizes it, or a NaN test."""
 
     stage: str
     source: "Bounds"
@@ -137,6 +153,7 @@ class TensorFact:
     # The tensors of a sequence, which has no axes of its own.
     items: tuple["TensorFact", ...] = ()
     bounds: Bounds = UNBOUNDED
+    diagonal: Diagonal | None = None
 
     @property
     def shared(self) -> bool:
@@ -152,6 +169,15 @@ class TensorFact:
     @property
     def numbers(self) -> NDArray[Any] | None:
         return None if self.values is None or self.values.dtype == object else self.values
+
+    @property
+    def followed(self) -> int:
+        """The number of followed axes."""
+        return sum(axis.followed for axis in self.axes or ())
+
+    @property
+    def on_diagonal(self) -> Span:
+        return self.diagonal.offset if self.diagonal and not self.diagonal.slope else self.bounds.span
 
     def edge(self, axis: Axis) -> Edge:
         """What is known at the edges of one of this tensor's axes."""

@@ -49,10 +49,15 @@ class Declared:
 class Hypothesis:
     axes: dict[str, int | None]
     fixed_rows: int | None = None
+    # Inputs whose second axes are taken to have one size.
+    same_length: tuple[str, ...] = ()
 
     def tensors(self, inputs: Mapping[str, Declared], batch: Axis) -> dict[str, TensorFact]:
+        length = {1: Axis(derived("input", "length"))}
         return {
-            name: inputs[name].tensor(name, {} if index is None else {index: batch})
+            name: inputs[name].tensor(
+                name, ({} if index is None else {index: batch}) | (length if name in self.same_length else {})
+            )
             for name, index in self.axes.items()
         }
 
@@ -89,6 +94,10 @@ def _candidates(model: onnx.ModelProto, inputs: Mapping[str, Declared]) -> Itera
         yield from _fixed(inputs, 0)
     usual = {name: choices[0] for name, choices in options.items()}
     yield Hypothesis(usual)
+    # An exporter that knows two lengths to be equal reads either one in place of the other.
+    lists = tuple(name for name, axis in usual.items() if axis == 0 and 1 in inputs[name].dynamic)
+    if len(lists) > 1:
+        yield Hypothesis(usual, same_length=lists)
     yield Hypothesis({name: axis if axis == 0 else None for name, axis in usual.items()})
     yield Hypothesis({name: 1 if 1 in options[name] else axis for name, axis in usual.items()})
     if not leading:

@@ -11,6 +11,7 @@ from opserve.runtime.graphs.proof import rules
 from opserve.runtime.graphs.proof.bounds import with_bounds
 from opserve.runtime.graphs.proof.bounds.estimates import of_weight
 from opserve.runtime.graphs.proof.facts import Refusal, TensorFact
+from opserve.runtime.graphs.proof.idioms import simplified
 from opserve.runtime.graphs.proof.rules.constants import stored
 from opserve.runtime.graphs.proof.sizes import MAX_SIZE, varies
 from opserve.runtime.graphs.proof.step import LEAK, MAX_RANK, ML, Goal, NodeVisit
@@ -43,6 +44,7 @@ class Interpreter:
         self._model = model
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._goal = Goal(None)
+        self._nodes = simplified(model.graph)
         self.visits = 0
 
     def walk(self, goal: Goal, inputs: Mapping[str, TensorFact]) -> dict[str, TensorFact]:
@@ -50,23 +52,27 @@ class Interpreter:
         self._goal = goal
         graph = self._model.graph
         scope = _Scope(ChainMap(), _default_opset(self._model.opset_import, 1), {})
-        outputs = self._run_body(scope, graph, inputs)
+        outputs = self._run_body(scope, graph, self._nodes, inputs)
         return {value.name: tensor for value, tensor in zip(graph.output, outputs, strict=True)}
 
     def _run_subgraph(
         self, outer: _Scope, graph: onnx.GraphProto, inputs: Sequence[TensorFact]
     ) -> list[TensorFact]:
         names = [value.name for value in graph.input]
-        return self._run_body(outer, graph, dict(zip(names, inputs, strict=True)))
+        return self._run_body(outer, graph, graph.node, dict(zip(names, inputs, strict=True)))
 
     def _run_body(
-        self, outer: _Scope, graph: onnx.GraphProto, inputs: Mapping[str, TensorFact]
+        self,
+        outer: _Scope,
+        graph: onnx.GraphProto,
+        nodes: Iterable[onnx.NodeProto],
+        inputs: Mapping[str, TensorFact],
     ) -> list[TensorFact]:
         tensors = {weight.name: self._weight(weight) for weight in graph.initializer}
         for sparse in graph.sparse_initializer:
             tensors[sparse.values.name] = stored(onnx.TensorProto(dims=sparse.dims), self._goal)
         scope = replace(outer, tensors=outer.tensors.new_child({**tensors, **inputs}))
-        self._run_nodes(scope, graph.node)
+        self._run_nodes(scope, nodes)
         return [scope.tensors[value.name] for value in graph.output]
 
     def _weight(self, weight: onnx.TensorProto) -> TensorFact:
@@ -153,7 +159,8 @@ class Interpreter:
         if self._goal.count is None or same_for_all:
             return [TensorFact(None)] * len(node.output)
         refusal = error if isinstance(error, Refusal) else Refusal("has a form that could not be followed")
-        refusal.node = refusal.node or describe(node)
+        if not refusal.node:
+            refusal.node, refusal.op = describe(node), node.op_type
         raise refusal
 
 

@@ -29,6 +29,10 @@ class Goal:
     padding: bool = False
     # The model's file, for weights that are stored beside it.
     model: Path | None = None
+    # The added positions hold zeros in every input. Otherwise they hold anything, and may be a caller's own.
+    zeros: bool = False
+    # Gathers the nodes whose results at masked positions change with the length.
+    unsteady: list[onnx.NodeProto] = field(default_factory=list)
 
 
 class GraphRunner(Protocol):

@@ -8,6 +8,7 @@ import onnx
 from msgspec.structs import replace
 
 from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.graphs.proof import cures
 from opserve.runtime.graphs.proof.facts import Axis, Refusal, TensorFact
 from opserve.runtime.graphs.proof.hypotheses import Declared, Hypothesis, hypotheses, request_inputs
 from opserve.runtime.graphs.proof.interpreter import Interpreter, TooLarge, describe
@@ -24,7 +25,7 @@ _SEARCH_VISITS = 10_000
 def prove(model: onnx.ModelProto, path: Path | None = None) -> RowPlan:
     """Decide from the graph alone whether requests may share a run. Never raises.
 
-    `path` is the model's file, beside which the proof of padding finds weights that are not loaded.
+    `path` is the model's file, beside which the proof finds weights that are not loaded.
     """
     try:
         return _search(model, path)
@@ -40,7 +41,9 @@ def _search(model: onnx.ModelProto, path: Path | None) -> RowPlan:
     for hypothesis in itertools.islice(hypotheses(model, inputs), _MAX_HYPOTHESES):
         count = hypothesis.fixed_rows or _ROWS
         try:
-            outputs = interpreter.walk(Goal(count), hypothesis.tensors(inputs, Axis(count, inner=1)))
+            outputs = interpreter.walk(
+                Goal(count, model=path), hypothesis.tensors(inputs, Axis(count, inner=1))
+            )
             axes = _output_axes(model.graph, outputs, count)
         except Refusal as refusal:
             refused.append((hypothesis, refusal))
@@ -48,13 +51,17 @@ def _search(model: onnx.ModelProto, path: Path | None) -> RowPlan:
                 break
         else:
             plan = RowPlan(True, "every node keeps rows apart", hypothesis.axes, axes, hypothesis.fixed_rows)
+            plan = replace(plan, same_length=hypothesis.same_length)
             try:
                 return replace(plan, padding=plan_padding(interpreter, inputs, plan, path))
             except Refusal as refusal:
-                return replace(plan, padding_refusal=str(refusal))
+                return replace(plan, padding_refusal=refusal.with_cure(cures.FOR_PADDING))
     if not refused:
         raise Refusal("no input has a batch axis")
-    hypothesis, reason = refused[0]
+    hypothesis, first = refused[0]
+    # With the lengths taken as equal, the walk gets past what is only the exporter's shorthand.
+    tied = (refusal for tried, refusal in refused if tried.same_length and tried.axes == hypothesis.axes)
+    reason = next(tied, first).with_cure(cures.FOR_ROWS)
     rows = hypothesis.fixed_rows or derived("rows")
     shapes = interpreter.walk(Goal(None), hypothesis.tensors(inputs, Axis(rows)))
     declared = {value.name: Declared.of(value) for value in model.graph.output}
@@ -72,8 +79,8 @@ def _search(model: onnx.ModelProto, path: Path | None) -> RowPlan:
         for name, tensor in shapes.items()
     }
     if None in guesses.values():
-        return RowPlan(False, str(reason), fixed_rows=hypothesis.fixed_rows)
-    return RowPlan(False, str(reason), hypothesis.axes, guesses, hypothesis.fixed_rows)
+        return RowPlan(False, reason, fixed_rows=hypothesis.fixed_rows)
+    return RowPlan(False, reason, hypothesis.axes, guesses, hypothesis.fixed_rows)
 
 
 def _output_axes(

@@ -15,6 +15,7 @@ from opserve.runtime.graphs.proof.bounds import (
     products,  # noqa: F401  (registers)
     statistics,  # noqa: F401  (registers)
 )
+from opserve.runtime.graphs.proof.bounds.diagonals import diagonal_of
 from opserve.runtime.graphs.proof.bounds.estimates import ESTIMATES, of_values
 from opserve.runtime.graphs.proof.facts import TensorFact
 from opserve.runtime.graphs.proof.step import NodeVisit
@@ -32,4 +33,5 @@ def with_bounds(step: NodeVisit, outputs: list[TensorFact]) -> list[TensorFact]:
         each if isinstance(each, TensorFact) else replace(tensor, bounds=each)
         for tensor, each in zip(outputs, found, strict=False)
     ]
+    estimated[:1] = [replace(first, diagonal=diagonal_of(step, first)) for first in estimated[:1]]
     return estimated + outputs[len(estimated) :]

@@ -8,7 +8,7 @@ import numpy as np
 from opserve.runtime.graphs.proof import spans
 from opserve.runtime.graphs.proof.bounds.estimates import affine, bounded, estimate, length, summed, type_of
 from opserve.runtime.graphs.proof.bounds.statistics import normalization_step
-from opserve.runtime.graphs.proof.facts import Bounds, Edge, Norm, TensorFact
+from opserve.runtime.graphs.proof.facts import Bounds, Edge, Moment, Norm, TensorFact
 from opserve.runtime.graphs.proof.spans import ANY, UNIT, ZERO, Span, Type
 from opserve.runtime.graphs.proof.step import NodeVisit, widen
 
@@ -36,8 +36,16 @@ def arithmetic(step: NodeVisit, outputs: list[TensorFact]) -> list[TensorFact]:
     types = [each.bounds.dtype for each in typed if each.bounds.dtype is not None]
     dtype = np.dtype(bool) if step.op in spans.TESTS else next(iter(types), None)
     result = _mapped(outputs[0], operands, spans.FUNCTIONS[step.op], dtype)
+    if step.op == "IsNaN":
+        return [replace(result, bounds=replace(result.bounds, moment=Moment("is NaN", operands[0].bounds)))]
     if dtype is None or dtype.kind != "f":
         return [result]
+    test = operands[0].bounds.moment
+    if step.op == "Where" and test == ("is NaN", operands[2].bounds) and operands[1].bounds.span == ZERO:
+        # PyTorch's attention gives zeros in place of the NaN of a query that sees no key.
+        kept = operands[2].bounds
+        norm = kept.norm if _sizes(operands[2]) == _sizes(result) else None
+        return [replace(result, bounds=Bounds(dtype, spans.hull(kept.span._replace(nan=False), ZERO), norm))]
     bounds = normalization_step(step, operands, result.bounds) or _of_vectors(step, operands, result)
     return [replace(result, bounds=bounds)]
 

@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 
 from opserve.runtime.core.rows import MAX_PADDED_LENGTH
-from opserve.runtime.graphs.basics.files import external_bytes, is_external
+from opserve.runtime.graphs.basics.files import is_external
 from opserve.runtime.graphs.proof import spans
 from opserve.runtime.graphs.proof.balls import Array, Ball, Reader
 from opserve.runtime.graphs.proof.facts import Axis, Bounds, TensorFact
 from opserve.runtime.graphs.proof.sizes import MAX_SIZE, Product, is_natural
 from opserve.runtime.graphs.proof.spans import ANY, Span, Type
 from opserve.runtime.graphs.proof.step import NodeVisit
+from opserve.runtime.graphs.proof.weights import read_weight
 
 # Takes a node and its outputs. Returns bounds for the leading outputs, or those tensors with more facts.
 Estimate: TypeAlias = Callable[[NodeVisit, list[TensorFact]], Sequence[Bounds | TensorFact]]
@@ -54,13 +55,7 @@ def of_weight(weight: onnx.TensorProto, model: Path | None) -> Bounds:
     dtype = type_of(weight.data_type)
     if dtype is None or (is_external(weight) and model is None):
         return bounded(ANY, dtype)
-
-    def read() -> Array:
-        if model is None or not is_external(weight):
-            return onnx.numpy_helper.to_array(weight)
-        return np.frombuffer(b"".join(external_bytes(weight, model)), dtype).reshape(weight.dims)
-
-    return _of_array(read)
+    return _of_array(lambda: read_weight(weight, model))
 
 
 def of_values(tensor: TensorFact) -> Bounds:

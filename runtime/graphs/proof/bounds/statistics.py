@@ -60,10 +60,11 @@ def softmax(step: NodeVisit, outputs: list[TensorFact]) -> list[Bounds]:
     tensor = step.peek(0)
     span, rank = tensor.bounds.span, len(tensor.shape)
     index = step.axis(rank, 1 if step.opset < 13 else -1)
-    # Scores that are all minus infinity give NaN.
-    if span.nan or span.high == math.inf or tensor.edge(tensor.shape[index]).first.low == -math.inf:
+    if span.nan or span.high == math.inf:
         return [bounded(ANY, tensor.bounds.dtype)]
-    return [Bounds(tensor.bounds.dtype, FRACTION, Norm(index - rank, SLACK, absolute=True))]
+    # Scores that are all minus infinity give NaN.
+    weights = FRACTION._replace(nan=tensor.edge(tensor.shape[index]).first.low == -math.inf)
+    return [Bounds(tensor.bounds.dtype, weights, Norm(index - rank, SLACK, absolute=True))]
 
 
 def normalization_step(step: NodeVisit, operands: list[TensorFact], result: Bounds) -> Bounds | None:

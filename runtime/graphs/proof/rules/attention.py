@@ -6,8 +6,8 @@ import numpy as np
 
 from opserve.runtime.graphs.proof import spans
 from opserve.runtime.graphs.proof.bounds.products import attention_spans
-from opserve.runtime.graphs.proof.facts import Axis, Bounds, Edge, Refusal, Shape, TensorFact
-from opserve.runtime.graphs.proof.masks import is_mask, require_finite, require_outweighed
+from opserve.runtime.graphs.proof.facts import Axis, Bounds, Edge, Refusal, Shape, TensorFact, plain
+from opserve.runtime.graphs.proof.masks import is_mask, require_finite, require_no_weight
 from opserve.runtime.graphs.proof.sizes import add, fresh, quotient
 from opserve.runtime.graphs.proof.spans import ANY, UNIT, ZERO, Span
 from opserve.runtime.graphs.proof.step import (
@@ -35,7 +35,8 @@ class _Attention:
     def __init__(self, step: NodeVisit, batch: Axis, queries: Axis, keys: Axis) -> None:
         self._step = step
         self._batch, self._queries, self._keys = batch, queries, keys
-        self._terms: list[tuple[Edge, Span]] = []
+        # Each at the first key, at masked keys, at the query's own key, and anywhere.
+        self._terms: list[tuple[Span, ...]] = []
 
     def pair(self, batch: Axis, *others: Axis) -> None:
         self._batch = match(self._batch, batch)
@@ -54,7 +55,10 @@ class _Attention:
         low = spans.exactly(self._step.attr("mask_filter_value", -10_000.0))
         # The standard op shifts its causal mask by the count, so padding would move it.
         counts = mask.mask_total and self._step.node.domain == MICROSOFT
-        self._switch(mask.edge(rest[-1]) if rest else Edge(UNIT, ZERO) if counts else Edge(ANY, ANY), low)
+        if rest:
+            self._switch(low, *mask.edge(rest[-1]), mask.on_diagonal)
+        else:
+            self._switch(low, *((UNIT, ZERO, ANY) if counts else (ANY, ANY, ANY)))
 
     def bias(self, index: int) -> None:
         """Terms for the scores, or a boolean mask, broadcast to [batch, heads, queries, keys]."""
@@ -68,14 +72,14 @@ class _Attention:
         if mask.bounds.dtype == np.bool_:
             # Kernels add minus infinity or the lowest finite value, which is this one for halves.
             is_half = self._step.peek(0).bounds.dtype == np.float16
-            self._switch(mask.edge(keys), Span(-np.inf, -spans.largest(np.dtype("f2" if is_half else "f4"))))
+            low = Span(-np.inf, -spans.largest(np.dtype("f2" if is_half else "f4")))
+            self._switch(low, *mask.edge(keys), mask.on_diagonal)
         else:
-            self._terms.append((mask.edge(keys), mask.bounds.span))
+            self._terms.append((*mask.edge(keys), mask.on_diagonal, mask.bounds.span))
 
-    def _switch(self, mask: Edge, low: Span) -> None:
+    def _switch(self, low: Span, *mask: Span) -> None:
         """Adds a term that is `low` where the mask is zero."""
-        first, added = (spans.FUNCTIONS["Where"](span, ZERO, low) for span in mask)
-        self._terms.append((Edge(first, added), spans.hull(ZERO, low)))
+        self._terms.append(tuple(spans.FUNCTIONS["Where"](span, ZERO, low) for span in (*mask, ANY)))
 
     def finish(self, *widths: Axis, heads: Shape = ()) -> TensorFact:
         """The result, of the shape [batch, *heads, queries, *widths]."""
@@ -91,10 +95,11 @@ class _Attention:
         dtype, (scores, values) = step.peek(0).bounds.dtype, attention_spans(step)
         if any(step.attr(name) not in (0, -1) for name in step.attributes.keys() - _PLAIN):
             scores = ANY
-        terms = [(scores, scores, scores), *((*edge, span) for edge, span in self._terms)]
-        first, added, span = (spans.total(column, dtype) for column in zip(*terms, strict=True))
+        terms = [(scores,) * 4, *self._terms]
+        first, added, own, span = (spans.total(column, dtype) for column in zip(*terms, strict=True))
         if not self._keys.shared:
-            require_outweighed(Edge(first, added), span, dtype)
+            is_square = self._keys.size == self._queries.size == step.goal.count
+            require_no_weight(step, Edge(first, added), own if is_square else first, span, dtype)
             require_finite(values)
         is_defined = first.finite and not span.nan and span.high < np.inf
         return TensorFact(axes, bounds=Bounds(dtype, spans.within(values.magnitude) if is_defined else ANY))
@@ -149,6 +154,20 @@ def separate_attention(step: NodeVisit) -> list[TensorFact | Shape]:
         result = attention.finish(Axis(value[-1].size if same_heads else fresh()))
     cache = (result.shape[0], Axis(fresh()), present, Axis(fresh()))
     return [result, cache, cache]
+
+
+@rule("GroupQueryAttention", MICROSOFT)
+def grouped_query_attention(step: NodeVisit) -> list[Shape]:
+    batch, length, width = step.axes(0)
+    mix(length, width, why="attends across the batch axis")
+    # The keys, values, their caches, each row's count of keys and its positions.
+    for index in (1, 2, 3, 4, 5, 9):
+        if step.has(index):
+            rows, *rest = step.axes(index)
+            batch = match(batch, rows)
+            mix(*rest)
+    cache = (batch, *plain(fresh(), fresh(), fresh()))
+    return [(batch, Axis(length.size), Axis(width.size if step.has(1) else fresh())), cache, cache]
 
 
 @rule("EmbedLayerNormalization", MICROSOFT)

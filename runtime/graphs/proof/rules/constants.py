@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx
 
+from opserve.runtime.graphs.basics.files import is_external
 from opserve.runtime.graphs.proof.facts import (
     MAX_VALUES,
     Axis,
@@ -17,6 +18,7 @@ from opserve.runtime.graphs.proof.facts import (
 )
 from opserve.runtime.graphs.proof.sizes import Size, add, derived, fresh, is_natural, varies
 from opserve.runtime.graphs.proof.step import LEAK, Goal, NodeVisit, rule
+from opserve.runtime.graphs.proof.weights import read_weight
 
 _INT64 = np.dtype(np.int64)
 _MAX_SCANNED = 1 << 20
@@ -33,12 +35,12 @@ def stored(weight: onnx.TensorProto, goal: Goal) -> TensorFact:
     dims = list(weight.dims)
     # An export with a fixed batch folds initial states and class tokens into constants, one copy a row.
     per_row = isinstance(goal.count, int) and goal.count > 1 and any(d % goal.count == 0 for d in dims[:2])
-    readable = weight.data_type in _NUMERIC and weight.data_location != onnx.TensorProto.EXTERNAL
+    readable = weight.data_type in _NUMERIC and (goal.model or not is_external(weight))
     limit = MAX_VALUES if weight.data_type in (weight.INT32, weight.INT64) else _MAX_FLOATS
     if not readable or math.prod(dims) > (_MAX_SCANNED if per_row else limit):
         return TensorFact(plain(*dims))
     try:
-        array = onnx.numpy_helper.to_array(weight)
+        array = read_weight(weight, goal.model)
     except ValueError:
         return TensorFact(plain(*dims))
     return known(array, array.dtype)

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opserve.runtime.graphs.proof.facts import Axis, FlatIndex, Refusal, Shape, TensorFact, bare, known
+from opserve.runtime.graphs.proof.facts import (
+    REAL_LENGTH,
+    Axis,
+    FlatIndex,
+    Refusal,
+    Shape,
+    TensorFact,
+    bare,
+    known,
+)
 from opserve.runtime.graphs.proof.rules import arithmetic
 from opserve.runtime.graphs.proof.sizes import Product, Size, derived, is_natural
 from opserve.runtime.graphs.proof.step import (
@@ -55,6 +64,8 @@ def _index_arithmetic(op: str, operands: Sequence[TensorFact], axes: Shape) -> T
     left, right = operands
     if op == "GreaterOrEqual" and left.below is not None and right.level == 0:
         return TensorFact(tuple(Axis(axis.size, uniform=True) for axis in axes), level=1.0)
+    if left.mask_total and (op, right.level) in (("Sub", 1), ("Add", -1)):
+        return TensorFact(axes, below=REAL_LENGTH)
     leak = left.leak or right.leak
     for index, other in ((left, right), (right, left)):
         is_ramp = any(axis.ramp for axis in index.shape)
@@ -64,8 +75,10 @@ def _index_arithmetic(op: str, operands: Sequence[TensorFact], axes: Shape) -> T
             stride = other.values.ravel().tolist()[0]
             if isinstance(stride, Size):
                 return TensorFact(axes, leak=leak, flat=FlatIndex(index, stride, None))
-        if op == "Add" and index.flat and index.flat.minor is None and not other.leak:
-            return TensorFact(axes, leak=leak, flat=index.flat._replace(minor=other))
+        if op == "Add" and index.flat and not other.leak:
+            minor = arithmetic.fold(op, [index.flat.minor, other]) if index.flat.minor else other
+            if minor:
+                return TensorFact(axes, leak=leak, flat=index.flat._replace(minor=minor))
     return None
 
 

@@ -87,10 +87,17 @@ def flatten(step: NodeVisit) -> list[TensorFact]:
 @rule("Unsqueeze")
 def unsqueeze(step: NodeVisit) -> list[TensorFact]:
     tensor, added = step.tensor(0), step.constants("axes", 1) or []
+    result, flat = _unsqueezed(tensor, added), tensor.flat
+    if flat and flat.minor is None and len(flat.major.shape) == len(tensor.shape):
+        return [replace(result, flat=flat._replace(major=_unsqueezed(flat.major, added)))]
+    return [result]
+
+
+def _unsqueezed(tensor: TensorFact, added: list[int]) -> TensorFact:
     axes = list(tensor.shape)
     for index in sorted(position(axis, len(tensor.shape) + len(added)) for axis in added):
         axes.insert(index, ONE)
-    return [_relaid(tensor, tuple(axes))]
+    return _relaid(tensor, tuple(axes))
 
 
 @rule("Squeeze")

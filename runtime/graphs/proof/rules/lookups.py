@@ -5,10 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import Axis, FlatIndex, Refusal, Shape, TensorFact, bare, plain
+from opserve.runtime.graphs.proof.facts import (
+    REAL_LENGTH,
+    Axis,
+    FlatIndex,
+    Refusal,
+    Shape,
+    TensorFact,
+    bare,
+    plain,
+)
 from opserve.runtime.graphs.proof.rules.constants import as_size
 from opserve.runtime.graphs.proof.rules.layout import reshaped
-from opserve.runtime.graphs.proof.sizes import divide, fresh, varies
+from opserve.runtime.graphs.proof.sizes import Size, divide, fresh, varies
 from opserve.runtime.graphs.proof.step import (
     LEAK,
     MAX_RANK,
@@ -45,7 +54,7 @@ def _unflattened(indices: TensorFact, axis: Axis) -> FlatIndex | None:
     if indices.numbers is None or not isinstance(axis.inner, int) or axis.inner < 2:
         return None
     major, minor = map(indices.with_values, divmod(indices.numbers, axis.inner))
-    return FlatIndex(major, axis.inner, replace(minor, below=axis.inner))
+    return FlatIndex(major, axis.inner, minor)
 
 
 def _columns(indices: TensorFact) -> list[TensorFact]:
@@ -73,12 +82,23 @@ def _with_ramp(index: TensorFact, axis: Axis) -> TensorFact:
 def _flat_lookup(axis: Axis, index: FlatIndex, goal: Goal) -> Shape:
     major, stride, minor = index
     outer = divide(axis.size, stride)
-    if minor is None or minor.below is None or outer is None:
-        raise Refusal(_PICKS_ROWS)
-    # A Range that overran its row would overrun the last row too, which fails the run.
-    if minor.below != stride and not (minor.shared and any(part.ramp for part in minor.shape)):
+    if minor is None or outer is None or not _stays_within(minor, stride, goal):
         raise Refusal(_PICKS_ROWS)
     return _lookup(reshaped(TensorFact((axis,)), [outer, stride], goal).shape, [major, minor])
+
+
+def _stays_within(minor: TensorFact, stride: Size, goal: Goal) -> bool:
+    if minor.numbers is not None and isinstance(stride, int):
+        return bool(((minor.numbers >= 0) & (minor.numbers < stride)).all())
+    if minor.below == stride or (minor.below, stride) == (REAL_LENGTH, goal.count):
+        return True
+    # A Range that overran its row would overrun the last row too, which fails the run.
+    return minor.below is not None and minor.shared and any(part.ramp for part in minor.shape)
+
+
+def _is_real(index: TensorFact, axis: Axis) -> bool:
+    """Whether the index picks only positions that the mask leaves on, from an axis that starts with them."""
+    return index.below == REAL_LENGTH and index.shared and axis.inner == 1
 
 
 def _lookup(axes: Sequence[Axis], indices: Sequence[TensorFact]) -> Shape:
@@ -89,6 +109,8 @@ def _lookup(axes: Sequence[Axis], indices: Sequence[TensorFact]) -> Shape:
         if axis.shared:
             if index.leak:
                 raise Refusal(LEAK)
+            continue
+        if _is_real(index, axis):
             continue
         shape = widen(index.shape, len(result))
         at = next((at for at, along in enumerate(shape) if along.ramp and along.size == axis.size), None)
@@ -109,9 +131,10 @@ def gather_nd(step: NodeVisit) -> list[TensorFact]:
     return [table.moved((*map(match, table.shape[:kept], picks), *picks[kept:], *rest))]
 
 
-def _paired(table: Shape, indices: Shape, index: int) -> list[Axis]:
+def _paired(table: Shape, indices: Shape, index: int, is_real: bool = False) -> list[Axis]:
     """The axes of an op whose indices name one axis and take the others from their own position."""
-    mix(table[index], why=_PICKS_ROWS)
+    if not is_real:
+        mix(table[index], why=_PICKS_ROWS)
     axes = []
     for at, (source, pick) in enumerate(zip(table, indices, strict=True)):
         if at == index:
@@ -125,7 +148,8 @@ def _paired(table: Shape, indices: Shape, index: int) -> list[Axis]:
 @rule("GatherElements")
 def gather_elements(step: NodeVisit) -> list[Shape]:
     table = step.axes(0)
-    return [tuple(_paired(table, step.axes(1), step.axis(len(table), 0)))]
+    index = step.axis(len(table), 0)
+    return [tuple(_paired(table, step.axes(1), index, _is_real(step.peek(1), table[index])))]
 
 
 @rule("ScatterElements Scatter")

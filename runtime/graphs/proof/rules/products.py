@@ -110,7 +110,10 @@ def einsum(step: NodeVisit) -> list[Shape]:
     rest = broadcast(*ellipses)
     if "." not in result:
         mix(*rest, why="sums over the batch axis")
-    for letter in by_letter.keys() - set(result):
+    summed = by_letter.keys() - set(result)
+    if step.goal.unsteady and sum(any(axis.followed for axis in by_letter[each]) for each in summed) > 1:
+        raise Refusal("sums over two length axes at once")
+    for letter in summed:
         _contract(*by_letter[letter], factors=[step.peek(index) for index in range(len(step.inputs))])
     groups = (rest if letter == "." else (reduce(stretch, by_letter[letter]),) for letter in result)
     return [tuple(axis.bare() for group in groups for axis in group)]

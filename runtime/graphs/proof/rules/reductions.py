@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve.runtime.graphs.proof.facts import ONE, Axis, Edge, Refusal, Shape, TensorFact, bare
-from opserve.runtime.graphs.proof.masks import is_mask, require_outweighed
+from opserve.runtime.graphs.proof.facts import ONE, REAL_LENGTH, Axis, Edge, Refusal, Shape, TensorFact, bare
+from opserve.runtime.graphs.proof.masks import is_mask, require_no_weight, require_outweighed
 from opserve.runtime.graphs.proof.rules.constants import as_size
 from opserve.runtime.graphs.proof.sizes import varies
 from opserve.runtime.graphs.proof.spans import FRACTION, ZERO
@@ -59,6 +59,9 @@ def reduce_axes(step: NodeVisit) -> list[TensorFact]:
         keep = bool(step.attr("keepdims", 1))
         return [tensor.with_values(np.prod(tensor.values, tuple(indices), keepdims=keep))]
     worked = [shape[index] for index in indices]
+    # The weight that a masked query gives a masked key may be anything.
+    if step.goal.unsteady and sum(axis.followed for axis in worked) > 1:
+        raise Refusal("reduces over two length axes at once")
     mix(
         *(axis for axis in worked if not _ignores_padding(step.op, tensor, axis)),
         why="reduces over the batch axis",
@@ -71,6 +74,12 @@ def reduce_axes(step: NodeVisit) -> list[TensorFact]:
 def arg_extreme(step: NodeVisit) -> list[TensorFact]:
     axes = step.axes(0)
     index = step.axis(len(axes), 0)
+    tensor = step.peek(0)
+    edge = tensor.shape[index].edge if axes[index].size == step.goal.count else None
+    if edge and step.op == "ArgMax" and not step.attr("select_last_index"):
+        # The first of equal values wins, and the real positions come first.
+        require_outweighed(edge, tensor.bounds.span, tensor.bounds.dtype, by_softmax=False)
+        return [TensorFact(_reduced(step, axes, {index}), below=REAL_LENGTH)]
     mix(axes[index], why="reduces over the batch axis")
     return [TensorFact(_reduced(step, axes, {index}), below=axes[index].size)]
 
@@ -85,8 +94,13 @@ def softmax(step: NodeVisit) -> list[Shape]:
     stop = len(shape) if flattens else index + 1
     axes = bare(shape)
     if step.op == "Softmax" and stop == index + 1 and (edge := shape[index].edge):
-        require_outweighed(edge, bounds.span, bounds.dtype)
-        return [(*axes[:index], replace(axes[index], edge=Edge(FRACTION, ZERO)), *axes[stop:])]
+        scores = step.peek(0)
+        is_square = scores.followed == 2 and shape[index].size == step.goal.count
+        require_no_weight(
+            step, edge, scores.on_diagonal if is_square else edge.first, bounds.span, bounds.dtype
+        )
+        first = FRACTION._replace(nan=not edge.first.finite)
+        return [(*axes[:index], replace(axes[index], edge=Edge(first, ZERO)), *axes[stop:])]
     return [_along(axes, index, stop)]
 
 

@@ -210,6 +210,23 @@ case(
 )
 case("float[A, 2, B, 4] x, int64[A, B] i", "y = RotaryEmbedding(x, w, w, i)", 23, w=(9, 2))
 case("float[A, 2, B, 4] x, int64[A, B] i", f"y = {MS}RotaryEmbedding(x, i, w, w)", w=(9, 2))
+for rotary, tables in ((0, ""), (1, ", w, w")):
+    case(
+        "float[A, B, 32] q, float[A, B, 16] x, int32[A] n",
+        f"""y, keys, values = {MS}GroupQueryAttention<num_heads = 2, kv_num_heads = 1, do_rotary = {rotary}>
+            (q, x, x, "", "", n, k{tables})""",
+        outputs="y keys values",
+        k=np.int32(3),
+        w=(9, 8),
+    )
+    case(
+        "float[A, 1, 32] q, float[A, 1, 16] x, float[A, 1, 2, 16] past, int32[A] n",
+        f"""y, keys, values = {MS}GroupQueryAttention<num_heads = 2, kv_num_heads = 1, do_rotary = {rotary}>
+            (q, x, x, past, past, n, k{tables})""",
+        outputs="y keys values",
+        k=np.int32(3),
+        w=(9, 8),
+    )
 
 # Control flow.
 case(

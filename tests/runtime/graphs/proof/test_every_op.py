@@ -5,6 +5,7 @@ import re
 import pytest
 
 from opserve.runtime.graphs.proof import prove
+from opserve.runtime.graphs.proof.idioms import IDIOM
 from opserve.runtime.graphs.proof.rules import refused
 from opserve.runtime.graphs.proof.step import RULES
 from tests.runtime.graphs.proof.op_cases import CASES, SIZES
@@ -13,6 +14,8 @@ from tests.runtime.graphs.proof.oracle import ENGINE_ERRORS, assert_holds, parse
 # Their rules only give the reason for a refusal.
 NEVER_MERGED = {key for key, rule in RULES.items() if rule.__module__ == refused.__name__}
 NEVER_MERGED |= {("", "StringSplit"), ("com.microsoft", "Tokenizer")}
+# The stand-ins for idioms are no ops of a model; their cases are in test_verdicts.py.
+IDIOMS = {key for key in RULES if key[0] == IDIOM}
 # onnxruntime has these for accelerators only.
 NO_CPU_KERNEL = {("com.microsoft", "BiasAdd"), ("com.microsoft", "GroupNorm")}
 
@@ -52,4 +55,4 @@ def test_no_op_passes_values_between_the_rows_that_its_rule_keeps_apart(results)
 
 
 def test_every_rule_has_a_case_that_was_proved_and_run(results):
-    assert not RULES.keys() - NEVER_MERGED - NO_CPU_KERNEL - results[0]
+    assert not RULES.keys() - NEVER_MERGED - IDIOMS - NO_CPU_KERNEL - results[0]

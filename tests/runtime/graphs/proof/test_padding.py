@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from opserve.runtime.batching.merging import is_paddable
 from opserve.runtime.core.rows import PadPlan
+from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.graphs.proof import prove
 from tests.runtime.graphs.proof.oracle import assert_pads, parse, runner, text_request
 
@@ -13,7 +15,13 @@ EMBED = """
     keys = Transpose<perm = [0, 2, 1]>(h) scores = MatMul(h, keys) row = Unsqueeze(keep, one)
 """
 ATTEND = "weights = Softmax(masked) y = MatMul(weights, h)"
+LAST = "count = ReduceSum(attention_mask, one) at = Sub(count, one) index = Unsqueeze(at, two)"
+PICK = "places4 = Expand(index, wide) y = GatherElements<axis = 1>(h, places4)"
+WINDOW = f"""at = Range(start, length, delta) down = Unsqueeze(at, one) offset = Sub(down, at)
+    far = Abs(offset) near = LessOrEqual(far, one) on = Cast<to = 9>(row) both = And(near, on)
+    masked = Where(both, scores, low) {ATTEND}"""
 WEIGHTS = {
+    "wide": [1, 1, 4],
     # Only the last row has logarithms.
     "table": np.float32([*np.random.default_rng(0).normal(size=(10, 4)), [1, 2, 3, 4]]),
     "places": (32, 4),
@@ -23,6 +31,7 @@ WEIGHTS = {
     "zero": [0],
     "one": [1],
     "two": [2],
+    "four": [4],
     "last": [-1],
     "unit": np.float32(1),
     "nought": np.float32(0),
@@ -52,6 +61,18 @@ SAFE = {
         f"""at = Range(start, length, delta) down = Unsqueeze(at, one) seen = LessOrEqual(at, down)
         on = Cast<to = 9>(row) both = And(seen, on) masked = Where(both, scores, low) {ATTEND}""",
         True,
+    ),
+    "last real position": (f"{LAST} {PICK}", False),
+    "last real position by its rank": (
+        f"""at = Range(start, length, delta) ranks = Mul(at, attention_mask) best = ArgMax<axis = 1>(ranks)
+        index = Unsqueeze(best, two) {PICK}""",
+        False,
+    ),
+    "pooled sliding window": (f"{WINDOW.replace('y =', 'mixed =')} y = MatMul(row, mixed)", False),
+    "mask on queries and keys, pooled": (
+        """pairs = Mul(row, column) on = Cast<to = 9>(pairs) masked = Where(on, scores, low)
+        weights = Softmax(masked) mixed = MatMul(weights, h) y = Gather<axis = 1>(mixed, zero)""",
+        False,
     ),
     "mask over its own total": (
         "count = ReduceSum(row, two) weights = Div(row, count) y = MatMul(weights, h)",
@@ -89,6 +110,8 @@ UNSAFE = {
         masked = Where(both, scores, low) {ATTEND}""",
     "fused attention with large scores": """m = Cast<to = 6>(attention_mask) g = Mul(h, large)
         y = com.microsoft.Attention<num_heads = 2>(g, qkv, qkv_bias, m)""",
+    "the position before the last real one": f"{LAST.replace('count, one', 'count, four')} {PICK}",
+    "a window that leaves out the query": WINDOW.replace("LessOrEqual(far, one)", "Equal(offset, one)"),
     "fused attention without the mask": "y = com.microsoft.Attention<num_heads = 2>(h, qkv, qkv_bias)",
 }
 
@@ -124,6 +147,26 @@ def test_unguarded_positions_merge_but_are_not_padded(name):
         assert_pads(run, forced, request)
 
 
+def test_a_sliding_window_with_a_length_output_is_padded_only_under_a_full_mask():
+    model = encoder(WINDOW)
+    padding, request = prove(model).padding, text_request(model)
+    with pytest.raises(AssertionError):
+        assert_pads(runner(model), padding, request)
+    assert not is_paddable(padding, Tensor.of("attention_mask", request["attention_mask"]))
+    request["attention_mask"][:] = 1
+    assert is_paddable(padding, Tensor.of("attention_mask", request["attention_mask"]))
+    assert_pads(runner(model), padding, request)
+
+
+def test_a_search_of_the_ids_is_padded_with_zeros_but_not_trimmed():
+    search = "hits = Equal(ids, ID) flags = Cast<to = 6>(hits) at = ArgMax<axis = 1>(flags)"
+    assert prove(encoder(f"{search} index = Unsqueeze(at, two) {PICK}".replace("ID", "zero"))).padding is None
+    model = encoder(f"{search} index = Unsqueeze(at, two) {PICK}".replace("ID", "four"))
+    padding = prove(model).padding
+    assert "ArgMax" in padding.trim_refusal
+    assert_pads(runner(model), padding, text_request(model))
+
+
 def test_nothing_is_padded_without_a_mask():
     assert prove(encoder(SAFE["biased softmax"][0], mask="weight")).padding is None
 
@@ -137,13 +180,14 @@ def test_nothing_is_padded_without_a_mask():
         ("on = Cast<to = 9>(column) kept = Where(on, x, nought) y = ReduceSum(kept, one)", True),
     ],
 )
-def test_floats_from_a_caller_are_padded_only_where_the_mask_selects_them(body, is_safe):
+def test_floats_from_a_caller_are_trimmed_only_where_the_mask_selects_them(body, is_safe):
     model = parse(
         "(float[N, L, 4] x, float[N, L] mask) => (float[?, ?, ?] y)",
         f"column = Unsqueeze(mask, two) row = Unsqueeze(mask, one) {body}",
         **WEIGHTS,
     )
-    assert bool(prove(model).padding) == is_safe
+    padding = prove(model).padding
+    assert bool(padding and not padding.trim_refusal) == is_safe
     x = np.full((1, 3, 4), -1e5, np.float32)
     x[0, 2] = np.inf
     run, mask = runner(model), np.float32([[1, 1, 0]])

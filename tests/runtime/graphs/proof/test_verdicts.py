@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from opserve.runtime.batching.merging import count_rows
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.graphs.proof import prove
 from tests.mixers import MIXERS
@@ -14,6 +15,17 @@ from tests.runtime.graphs.proof.oracle import assert_holds, assert_merges, parse
 
 X = "(float[N, 4] x) => (float[?, ?] y)"
 INTS = {"zero": [0], "one": [1], "two": [2], "rest": [-1]}
+
+ROW_STARTS = """n = Shape<end = 1>(x) count = Squeeze(n) start = Squeeze(zero) delta = Squeeze(one)
+    rows = Range(start, count, delta) firsts = Mul(rows, stride) column = Unsqueeze(firsts, one)
+    index = Add(column, within) flat = Reshape(x, rest) y = Gather(flat, index)"""
+ASSIGN = """negative = Less(x, limit) found = NonZero(negative) places = Transpose(found)
+    count = Shape<end = 1>(places) UPDATES y = ScatterND(x, places, updates)"""
+COUNT_WORDS = """words = com.microsoft.Tokenizer<mark = 0, mincharnum = 1,
+        pad_value = "#", separators = [" "]>(x)
+    y = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 1,
+        ngram_counts = [0, 1], ngram_indexes = [0, 1], pool_strings = ["WORD", "c", "a"]>(words)"""
+TEXTS = "(string[N] x) => (float[N, 2] y)"
 
 
 def case(signature, body, inputs=None, outputs=None, fixed=None, **weights):
@@ -82,6 +94,11 @@ INDEPENDENT = {
         rows = Range(start, count, delta) column = Unsqueeze(rows, one) best = ArgMax<axis = 1>(x)
         index = Concat<axis = 1>(column, best) y = GatherND(x, index)""",
     ),
+    "strides within each row": case(X, ROW_STARTS, stride=np.int64(4), within=[[3, 0]]),
+    "assignment under a condition": case(
+        X, ASSIGN.replace("UPDATES", "updates = Expand(limit, count)"), limit=np.float32(0.5)
+    ),
+    "words that are only counted": case(TEXTS, COUNT_WORDS.replace("WORD", "b")),
     "branch on a parameter": case(
         "(float[N, 4] x, bool flag) => (float[N, 4] y)",
         """y = If(flag) <then_branch = a () => (float[N, 4] p) { p = Neg(x) },
@@ -170,6 +187,21 @@ REFUSED = {
         True,
         case(X, "y, m, v = BatchNormalization<training_mode = 1>(x, w, w, w, w)", w=(4,)),
     ),
+    "strides into the row before": (
+        "Gather",
+        True,
+        case(X, ROW_STARTS, stride=np.int64(4), within=[[0, -1]]),
+    ),
+    "assignment of the number of places": (
+        "NonZero",
+        True,
+        case(
+            X,
+            ASSIGN.replace("UPDATES", "n = Cast<to = 1>(count) updates = Expand(n, count)"),
+            limit=np.float32(0),
+        ),
+    ),
+    "counts of the filler between words": ("Tokenizer", True, case(TEXTS, COUNT_WORDS.replace("WORD", "#"))),
     "top rows": ("TopK", False, case(X, "y, i = TopK<axis = 0>(x, one)")),
     "an unknown op": ("Mystery", True, case(X, "y = com.microsoft.Mystery(x)")),
     "a fused dynamic quantization": (
@@ -237,6 +269,28 @@ def test_inputs_without_a_batch_axis_are_refused(signature):
 )
 def test_a_broken_graph_is_refused_without_an_error(body):
     assert not prove(parse(X, body)).independent
+
+
+def test_lengths_that_an_exporter_confuses_must_be_equal():
+    model = parse(
+        "(float[N, L] x, float[N, K] z) => (float[?, ?] y)",
+        "length = Shape<start = 1>(z) shape = Concat<axis = 0>(rest, length) y = Reshape(x, shape)",
+        rest=[-1],
+    )
+    plan = prove(model)
+    assert plan.independent and plan.same_length == ("x", "z")
+    assert_holds(model, plan)
+    assert [count_rows(plan, {"x": (2, 6), "z": (2, length)}) for length in (6, 3)] == [2, None]
+
+
+def test_texts_without_a_word_are_counted_alike_alone_and_merged():
+    model = INDEPENDENT["words that are only counted"][0]
+    texts = ([""], ["c b a", " "], ["b"], [" "])
+    assert_merges(runner(model), prove(model), [{"x": np.array(each, object)} for each in texts])
+
+
+def test_a_refusal_says_what_to_do():
+    assert "opserve quantize" in prove(MIXERS["dynamically_quantized"]()).reason
 
 
 def test_a_function_that_calls_itself_is_refused():
