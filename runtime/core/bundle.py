@@ -18,12 +18,18 @@ OUTPUT_LABELS = "opserve-labels.json"
 
 
 class VersionSettings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What users have set on a version. It overrides the version's config."""
+    """What users have set on a version. It overrides the version's config.
+
+    Each field is stored, polled, inherited and exported without further code. A field that is a dict holds
+    only the keys that were set, and changes are merged into it. Any other field is None until it is set.
+    """
 
     # This holds only the batching fields that were set.
     batching: dict[str, Any] = {}
     state: State | None = None
     example: list[StoredTensor] | None = None
+    # The error that a faster build may have. None leaves it to the server's default.
+    tolerance: float | None = None
 
     def inheritable(self) -> "VersionSettings":
         """Returns the settings for a new version. `mode: on` is left out, as it vouches for one graph."""
@@ -33,9 +39,13 @@ class VersionSettings(msgspec.Struct, frozen=True, omit_defaults=True):
         return msgspec.structs.replace(self, batching=batching)
 
     def over(self, other: "VersionSettings") -> "VersionSettings":
-        return VersionSettings(
-            other.batching | self.batching, self.state or other.state, self.example or other.example
-        )
+        """Returns these settings, with `other` filling in whatever they leave unset."""
+        merged = {
+            field: getattr(other, field) | value if isinstance(value, dict) else value
+            for field, value in msgspec.structs.asdict(self).items()
+            if value is not None
+        }
+        return msgspec.structs.replace(other, **merged)
 
 
 class Member(msgspec.Struct, frozen=True):

@@ -111,7 +111,8 @@ class Loader:
     async def fit(self, version: Version, settings: VersionSettings) -> None:
         """Gives the version the settings, leaving out those that do not fit its model."""
         fitting = VersionSettings(example=version.settings.example)
-        for part in (VersionSettings(batching=settings.batching), VersionSettings(state=settings.state)):
+        for field, value in msgspec.structs.asdict(settings).items():
+            part = VersionSettings(**{field: value} if field != "example" else {})
             with contextlib.suppress(errors.InvalidError):
                 configured(version.base, part)
                 fitting = part.over(fitting)

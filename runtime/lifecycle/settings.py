@@ -16,7 +16,7 @@ class SettingsEditor:
         self._store, self._registry, self._loader = store, registry, loader
 
     async def change(self, version: Version, field: str, value: Any) -> None:
-        """Sets one field of a version's settings. Batching is merged into what was set before."""
+        """Sets one field of a version's settings. A dict is merged into what was set before."""
         name, number = version.base.name, version.base.version
         if field == "example":
             await self._loader.try_example(version, value)
@@ -24,11 +24,11 @@ class SettingsEditor:
             if self._registry.loaded(name, number) is not version:
                 raise errors.UnavailableError(f"{version.base.title} was reloaded meanwhile; try again")
             stored_name = alias(name) if version.origin == "path" else name
-            if field == "batching":
-                # Another replica may have changed other batching fields a moment ago.
+            if isinstance(value, dict):
+                # Another replica may have changed other keys a moment ago.
                 saved = await self._store.setting(stored_name, number, field)
                 is_current = saved and saved.digest == version.bundle.digest
-                value = (saved.settings if saved and is_current else version.settings).batching | value
+                value = getattr(saved.settings if saved and is_current else version.settings, field) | value
             settings = msgspec.structs.replace(version.settings, **{field: value})
             configured(version.base, settings)
             await self._store.save_setting(stored_name, number, field, value, version.bundle.digest)

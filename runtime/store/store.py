@@ -22,7 +22,7 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_VERSION = (1 << 63) - 1
 RECORD = "version"
-SETTING_FIELDS = ("batching", "state", "example")
+SETTING_FIELDS = VersionSettings.__struct_fields__
 
 # An unreferenced blob younger than this may belong to an upload in progress on another replica.
 _ORPHAN_SECONDS = 24 * 3600
