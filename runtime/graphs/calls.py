@@ -9,6 +9,7 @@ from typing import Any
 
 from opserve.runtime.core.build import Build
 from opserve.runtime.core.bundle import Bundle
+from opserve.runtime.core.candidates import Attempt, MadeBuild, Offer, Recipe, Subject
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.facts import Facts, Trial
@@ -105,6 +106,40 @@ def quantize(
     from opserve.runtime.graphs.variants.quantize import quantize
 
     return quantize(model, samples, tolerance, device, target)
+
+
+def list_candidates(subject: Subject, tolerance: float) -> list[Offer]:
+    """The kinds of candidate that apply, in the order in which to try them."""
+    from opserve.runtime.graphs.tuning.attempts import list_candidates
+
+    return list_candidates(subject, tolerance)
+
+
+def try_candidate(
+    subject: Subject,
+    kind: str,
+    base: Attempt | None,
+    samples: list[list[Tensor]],
+    batch_sizes: list[int],
+    tolerance: float,
+    folder: Path,
+) -> Attempt:
+    """Makes one candidate in the empty `folder`, compares it with the original, and times it.
+
+    `base` is the last accepted attempt whose offer `is_base`. The new build includes that one's steps, but
+    needs none of its files afterwards. `samples` are real requests in the model's own shapes; without
+    any, an exact candidate is tried on generated ones. `batch_sizes` are the rows of typical runs.
+    """
+    from opserve.runtime.graphs.tuning.attempts import try_candidate
+
+    return try_candidate(subject, kind, base, samples, batch_sizes, tolerance, folder)
+
+
+def make_build(subject: Subject, recipe: Recipe, folder: Path) -> MadeBuild:
+    """Makes an accepted candidate again in the empty `folder`, with no samples and no measuring."""
+    from opserve.runtime.graphs.tuning.attempts import make_build
+
+    return make_build(subject, recipe, folder)
 
 
 def write_demo(path: Path) -> None:

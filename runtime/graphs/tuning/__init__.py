@@ -1,0 +1,1 @@
+"""Makes candidate builds of a version, and compares and times them. Each file in `kinds/` is one kind."""
