@@ -15,6 +15,7 @@ from opserve.runtime.core.background import Background
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Report, WorkerSettings
 from opserve.runtime.core.model import Identity
+from opserve.runtime.core.ops_libraries import environment_with_libraries
 from opserve.runtime.core.readings import DeviceReading, VersionReading
 from opserve.runtime.core.request import Answer
 from opserve.runtime.core.rows import RowPlan
@@ -56,6 +57,8 @@ class RuntimeSettings(msgspec.Struct, frozen=True, kw_only=True):
     demo: bool = False
     devices: tuple[str, ...] = ("auto",)
     reduced_precision: bool = False
+    # Shared libraries of custom operators.
+    ops_libraries: tuple[Path, ...] = ()
     run_timeout_seconds: float = 60.0
     # 0 turns sampling off.
     profile_interval_seconds: float = 60.0
@@ -233,6 +236,7 @@ class Supervisor:
     def _new_sandbox(
         self, slots: int, seconds: float, environment: Mapping[str, str] | None = None
     ) -> Sandbox:
+        environment = {**environment_with_libraries(self.settings.ops_libraries), **(environment or {})}
         sandbox = Sandbox(self.scratch, calls.PRELOADED, slots, seconds, environment)
         self._cleanup.push_async_callback(sandbox.stop)
         return sandbox
@@ -243,7 +247,8 @@ class Supervisor:
         worker_settings = WorkerSettings(
             device, settings.run_timeout_seconds, run_bytes, budget_bytes, settings.profile_interval_seconds
         )
-        workers = DeviceWorkers(worker_settings, self, {"TMPDIR": str(self.scratch.root)})
+        environment = {"TMPDIR": str(self.scratch.root), **environment_with_libraries(settings.ops_libraries)}
+        workers = DeviceWorkers(worker_settings, self, environment)
         self._cleanup.push_async_callback(workers.stop)
         return workers
 

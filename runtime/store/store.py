@@ -23,6 +23,8 @@ FORMAT = 1
 MAX_VERSION = (1 << 63) - 1
 RECORD = "version"
 SETTING_FIELDS = VersionSettings.__struct_fields__
+# A model's traffic belongs to no one version, so its files are kept under the number 0.
+TRAFFIC_FIELDS = ("weights", "shadow")
 
 # An unreferenced blob younger than this may belong to an upload in progress on another replica.
 _ORPHAN_SECONDS = 24 * 3600
@@ -114,6 +116,22 @@ class Store:
 
         await self._attempt(save)
 
+    async def traffic(self, name: str) -> dict[str, bytes]:
+        """Returns the JSON of each traffic field that was ever set. An empty one stands for null."""
+
+        def read() -> dict[str, bytes]:
+            contents = {field: self._objects.read(_key(name, 0, field)) for field in TRAFFIC_FIELDS}
+            return {field: content for field, content in contents.items() if content is not None}
+
+        return await self._attempt(read)
+
+    async def save_traffic(self, name: str, field: str, content: bytes) -> None:
+        def save() -> None:
+            self._mark()
+            self._objects.write(_key(name, 0, field), content)
+
+        await self._attempt(save)
+
     async def sweep(self) -> None:
         """Removes the files that interrupted uploads left behind."""
         await self._attempt(self._sweep)
@@ -152,7 +170,11 @@ class Store:
         for each in self._objects.list("index"):
             name, _, rest = each.name.rpartition("@")
             version, _, kind = rest.partition(".")
-            if version.isdecimal() and kind in (RECORD, *SETTING_FIELDS) and not name.startswith("."):
+            if (
+                version.isdecimal()
+                and kind in (RECORD, *SETTING_FIELDS, *TRAFFIC_FIELDS)
+                and not name.startswith(".")
+            ):
                 listing.setdefault(name, {}).setdefault(int(version), {})[kind] = each.tag
         return listing
 

@@ -71,6 +71,12 @@ def serve(
     reduced_precision: Annotated[
         bool, option("--reduced-precision", "Allow TF32 on CUDA and TensorRT, and FP16 on TensorRT and CANN.")
     ] = False,
+    ops_libraries: Annotated[
+        list[Path] | None,
+        option(
+            "--ops-library", "A shared library of custom operators. Repeatable.", exists=True, dir_okay=False
+        ),
+    ] = None,
     no_profiling: Annotated[
         bool, option("--no-profiling", "Take no per-op samples of live traffic.")
     ] = False,
@@ -124,6 +130,7 @@ def serve(
         demo=demo,
         devices=tuple(devices.split(",")),
         reduced_precision=reduced_precision,
+        ops_libraries=tuple(ops_libraries or ()),
         run_timeout_seconds=run_timeout,
         profile_interval_seconds=0 if no_profiling else profile_interval,
         max_queue_rows=max_queue_rows,
