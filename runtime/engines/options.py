@@ -7,6 +7,8 @@ from typing import Any
 import onnxruntime as ort
 
 from opserve.runtime.core.device import Device
+from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.core.ops_libraries import ops_libraries
 
 _FATAL_ONLY = 4
 
@@ -42,4 +44,9 @@ def session_options(device: Device, optimized_path: Path | None, extra: Mapping[
         entries["session.optimized_model_external_initializers_file_name"] = f"{optimized_path.name}.data"
     for key, value in {**entries, **extra}.items():
         options.add_session_config_entry(key, value)
+    for library in ops_libraries():
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            raise InvalidError(f"--ops-library {library} cannot be loaded: {error}") from None
     return options
