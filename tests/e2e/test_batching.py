@@ -238,6 +238,8 @@ def test_a_split_request_whose_reply_would_be_too_large_fails_early(server, name
     server.upload(name, models.parse(graph, wide=np.zeros(100_000, np.float32)))
     server.batching(name, max_batch_size=16)
     assert "a reply may hold" in error(server.call(name, {"x": models.floats(20_000, 1)}), 413)
+    # The run is counted just after the error is sent.
+    eventually(lambda: runs(server, name))
     assert runs(server, name) == 1
 
 
