@@ -2,12 +2,9 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.assets import cached
-from benchmarks.processes import Server, answers, free_ports, pinned, running
 
 VERSION = "0.0.78"
 # Infinity and the libraries under it report to their makers unless they are told not to.

@@ -15,8 +15,9 @@ class Build(msgspec.Struct, frozen=True):
     path: str
     # The size of the weights, which counts against a worker's memory budget.
     size_bytes: int = 0
-    engine: Literal["onnxruntime"] = "onnxruntime"
-    # For onnxruntime these are session configuration entries.
+    # "tensorrt" is onnxruntime with its TensorRT provider, on a CUDA device.
+    engine: Literal["onnxruntime", "tensorrt", "openvino"] = "onnxruntime"
+    # For onnxruntime these are session configuration entries, and for OpenVINO properties of its CPU device.
     options: dict[str, str] = {}
     # Outputs that the file computes as FP32 and clients receive as BF16.
     bfloat16_outputs: tuple[str, ...] = ()
@@ -24,3 +25,7 @@ class Build(msgspec.Struct, frozen=True):
     index_bounds: dict[str, int] = {}
     # The longest sequence that the position table has room for. It is only used to explain a failure.
     max_length: int | None = None
+    # Whether the file takes any number of rows, although the version's export has a fixed batch.
+    any_batch: bool = False
+    # Whether an NVIDIA card may compute in TF32 (TensorRT: FP16), whatever the device's own setting is.
+    reduced_precision: bool = False

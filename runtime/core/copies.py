@@ -12,6 +12,9 @@ _FOR_CPU, _FOR_ACCELERATORS = f".cpu{SERVED_SUFFIX}", f".accelerator{SERVED_SUFF
 
 # An accelerator's copy may have this extra output, and this property, which holds its checks' messages.
 INDEX_FLAGS, INDEX_CHECKS = "opserve.index_flags", "opserve.index_checks"
+# OpenVINO's copy has those too, and may have this output. Unless all its values are below 1, OpenVINO's
+# answer may differ from onnxruntime's.
+DOUBTS = "opserve.doubts"
 
 
 class IndexChecks(msgspec.Struct):

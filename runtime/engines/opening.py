@@ -4,13 +4,15 @@ import functools
 import logging
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from opserve.runtime.core import errors
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting
 from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.failures import DeviceFullError
 from opserve.runtime.engines.ort import OrtEngine
-from opserve.runtime.engines.tensorrt import TensorRtEngine
+from opserve.runtime.engines.tensorrt import TENSORRT_PROVIDER, TensorRtEngine
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +38,23 @@ def _onnxruntime_engine(device_kind: str) -> EngineFactory:
     return CudaEngine
 
 
+def _tensorrt_on_cuda(hosting: Hosting, device: Device, profile: bool) -> Engine:
+    card = replace(device, name=f"tensorrt:{device.index}", provider=TENSORRT_PROVIDER)
+    return TensorRtEngine(hosting, card, profile)
+
+
+def _openvino_engine(device_kind: str) -> EngineFactory:
+    from opserve.runtime.engines.openvino_engine import OpenVinoEngine
+
+    return OpenVinoEngine
+
+
 # By `Build.engine`: a function that imports and returns that engine for a kind of device.
-_ENGINES = {"onnxruntime": _onnxruntime_engine}
+_ENGINES: dict[str, Callable[[str], EngineFactory]] = {
+    "onnxruntime": _onnxruntime_engine,
+    "tensorrt": lambda _: _tensorrt_on_cuda,
+    "openvino": _openvino_engine,
+}
 
 
 def open_engine(

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import re
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -12,7 +12,7 @@ import msgspec
 import onnxruntime as ort
 
 from opserve.runtime.core.build import Build
-from opserve.runtime.core.copies import INDEX_CHECKS, INDEX_FLAGS, IndexChecks, file_for
+from opserve.runtime.core.copies import DOUBTS, INDEX_CHECKS, INDEX_FLAGS, IndexChecks, file_for
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.core.tensors import DTYPES, Array, Shape
@@ -58,6 +58,8 @@ class StopSignal:
 
     def __init__(self) -> None:
         self.options = run_options()
+        # Stops the current run of an engine that does not read `options`.
+        self.cancel: Callable[[], object] | None = None
 
     @classmethod
     def shrinking(cls, arena: str) -> Self:
@@ -72,6 +74,8 @@ class StopSignal:
 
     def set(self) -> None:
         self.options.terminate = True
+        if cancel := self.cancel:
+            cancel()
 
 
 class Declaration(NamedTuple):
@@ -88,6 +92,7 @@ class Session:
 
     `optimized_path` saves the graph as the engine will run it, with its weights in a file beside it.
     `Build` explains `bfloat16_outputs`, `index_bounds`, `max_length`, and `entries`, which are its options.
+    `has_checks` says that the file has the index checks which an accelerator's copy has.
     """
 
     def __init__(
@@ -102,6 +107,7 @@ class Session:
         max_length: int | None = None,
         provider_options: dict[str, Any] | None = None,
         entries: Mapping[str, str] | None = None,
+        has_checks: bool = False,
     ) -> None:
         path = file_for(path, device)
         self._folder, self._device, self._max_length = path.parent, device, max_length
@@ -129,12 +135,14 @@ class Session:
         # These inputs have a default value in the file.
         self.optional_inputs = _declared(self._session.get_overridable_initializers())
         self.properties: dict[str, str] = dict(self._session.get_modelmeta().custom_metadata_map)
-        checks = self.properties.pop(INDEX_CHECKS, "{}") if device.is_accelerator else "{}"
+        checks = self.properties.pop(INDEX_CHECKS, "{}") if has_checks or device.is_accelerator else "{}"
         self._checks = msgspec.json.decode(checks, type=IndexChecks)
         # Every run must fetch these outputs too, and pass them to `check_flags`.
         self.flag_names = [INDEX_FLAGS] if self._checks.flags else []
         self.outputs = [
-            each for each in _declared(self._session.get_outputs()) if each.name not in self.flag_names
+            each
+            for each in _declared(self._session.get_outputs())
+            if each.name not in (*self.flag_names, DOUBTS)
         ]
         self.output_names = [each.name for each in self.outputs]
         self._takes_bfloat16 = any("bfloat16" in each.type for each in self.inputs + self.optional_inputs)
@@ -152,6 +160,8 @@ class Session:
         optimized_path: Path | None = None,
         provider_options: dict[str, Any] | None = None,
     ) -> Self:
+        if build.reduced_precision:
+            device = msgspec.structs.replace(device, reduced_precision=True)
         return cls(
             Path(build.path),
             device,
@@ -162,6 +172,7 @@ class Session:
             max_length=build.max_length,
             provider_options=provider_options,
             entries=build.options,
+            has_checks=build.engine == "openvino",
         )
 
     def run(

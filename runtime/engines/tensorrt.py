@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnxruntime as ort
+
 from opserve.runtime.batching import merging
 from opserve.runtime.core.copies import SERVED_SUFFIX
 from opserve.runtime.core.device import Device
@@ -15,9 +17,15 @@ from opserve.runtime.engines.failures import DeviceFullError
 from opserve.runtime.engines.ort import OrtEngine
 from opserve.runtime.engines.session import Session, StopSignal
 
+TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 COMPILE_SECONDS = 600.0
 # Loading compiles for batches of up to this many rows, and merging then stays within them.
 COMPILED_ROWS = 32
+
+
+def has_tensorrt() -> bool:
+    """Whether onnxruntime has the provider. If TensorRT's own libraries are missing, opening says so."""
+    return TENSORRT_PROVIDER in ort.get_available_providers()
 
 
 class CompiledShapes:

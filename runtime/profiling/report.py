@@ -11,7 +11,7 @@ Report = dict[str, Any]
 # "live" runs were sampled from served requests. "measured" runs were made only to be profiled.
 Source = Literal["live", "measured"]
 
-_LAYOUT_OPS = frozenset({"ReorderInput", "ReorderOutput", "Transpose", "Reformat"})
+_LAYOUT_OPS = frozenset({"Reorder", "ReorderInput", "ReorderOutput", "Transpose", "Reformat"})
 _MICROSECONDS = 1e6
 _NODE_TRACK, _SUM_TRACK = 1, 2
 

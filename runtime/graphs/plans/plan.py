@@ -21,6 +21,7 @@ from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.basics.files import is_ort_format, read_model
 from opserve.runtime.graphs.basics.shapes import Known, infer
 from opserve.runtime.graphs.basics.walk import element_bytes, weight_bytes
+from opserve.runtime.graphs.plans.openvino_plan import build_openvino_plan
 from opserve.runtime.graphs.plans.tasks import Task, TaskList
 
 Feeds = dict[str, Array]
@@ -39,6 +40,8 @@ def build_plan(
     `activation_bytes`, the sum of all task outputs at `activation_input_shapes`. Without that run,
     those shapes are None and the sum is of the shapes that are known, with variable sizes taken as 1.
     """
+    if build.engine == "openvino":
+        return build_openvino_plan(build, device, taken, given, example)
     model = Path(build.path)
     session, optimized = _open(build, device)
     compiled = is_ort_format(model)
