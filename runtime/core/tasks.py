@@ -1,8 +1,11 @@
 """A version's task: how texts and images become its inputs, and what its outputs mean."""
 
+import contextlib
 from typing import Annotated, Any, Literal
 
 import msgspec
+
+from opserve.runtime.core.errors import InvalidError
 
 Pooling = Literal["mean", "cls", "last", "max"]
 TaskKind = Literal["embedding", "rerank", "text-classification", "image", "tensors"]
@@ -11,6 +14,9 @@ TaskKind = Literal["embedding", "rerank", "text-classification", "image", "tenso
 POOLED = "opserve.pooled."
 # In a version's task settings, this key holds the values that were set on an earlier version.
 INHERITED = "inherited"
+# The sources of values that no file of the model states.
+DEFAULT, POOLING_OPTION = "default", "--pooling"
+NO_TOKENIZER = "it came without a tokenizer.json and a config.json"
 
 
 class TaskSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -49,15 +55,59 @@ class Task(TaskSettings, frozen=True, kw_only=True):
     output: str | None = None
     # How a classifier's logits become scores, if its config.json tells.
     activation: Literal["softmax", "sigmoid", "none"] | None = None
-    # Why texts cannot be answered, although the model has a tokenizer.
+    # Why the model takes only tensors, although it came as a Hugging Face folder.
     problem: str = ""
 
 
-def pooled_output(pooling: str, normalize: bool) -> str:
-    return f"{POOLED}{pooling}{'.normalized' if normalize else ''}"
+def pooled_output(pooling: Pooling | None, normalize: bool) -> str:
+    """The name of a hidden output. A `pooling` of None stands for the one in the model's own graph."""
+    return f"{POOLED}{pooling or 'own'}{'.normalized' if normalize else ''}"
 
 
 def inheritable_task(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns task settings for a new version. They apply only where that version's files say nothing."""
     own = {field: value for field, value in settings.items() if field != INHERITED}
     return {INHERITED: settings.get(INHERITED, {}) | own} if settings else {}
+
+
+def with_settings(task: Task, settings: dict[str, Any]) -> Task:
+    """Returns the task with a version's settings applied, or raises why they do not fit it."""
+    own = dict(settings)
+    for field, value in own.pop(INHERITED, {}).items():
+        if field not in own and task.sources.get(field, DEFAULT) in (DEFAULT, POOLING_OPTION):
+            with contextlib.suppress(InvalidError):
+                task = _with_value(task, field, value, "an earlier version")
+    for field, value in own.items():
+        task = _with_value(task, field, value, "PATCH")
+    return task
+
+
+def _with_value(task: Task, field: str, value: Any, source: str) -> Task:
+    try:
+        value = getattr(msgspec.convert({field: value}, TaskSettings), field)
+    except msgspec.ValidationError as error:
+        raise InvalidError(
+            f"the task settings are not valid: {error}; the fields are pooling (mean, cls, last or max), "
+            "normalize, max_tokens, truncate, prompt and image"
+        ) from None
+    if value is None:
+        return task
+    if refusal := _refusal(task, field, value):
+        raise InvalidError(f"'{field}' cannot be set: {refusal}")
+    if field == "image":
+        task, value = msgspec.structs.replace(task, kind="image"), (task.image or {}) | value
+    return msgspec.structs.replace(task, sources=task.sources | {field: source}, **{field: value})
+
+
+def _refusal(task: Task, field: str, value: Any) -> str:
+    if field == "image":
+        return "the model takes text" if task.text else ""
+    if task.text is None:
+        return f"the model takes no text, since {task.problem or NO_TOKENIZER}"
+    if field in ("pooling", "normalize") and task.kind != "embedding":
+        return "the model gives scores, not embeddings"
+    if field == "pooling" and task.output:
+        return "the model's own graph does the pooling"
+    if field == "max_tokens" and value > (task.text.capacity or value):
+        return f"the model's graph takes at most {task.text.capacity} tokens"
+    return ""
