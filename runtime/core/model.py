@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tasks import Task
 from opserve.runtime.core.tensors import StoredTensor, TensorSpec
 
 
@@ -82,6 +83,7 @@ class Model(Identity, frozen=True, kw_only=True):
     pipeline: Pipeline | None = None
     # Whether the first axis counts as a batch in the protocol's sense (classification, raw requests).
     batched: bool = False
+    task: Task = Task()
 
     @property
     def title(self) -> str:
