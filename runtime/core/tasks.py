@@ -10,12 +10,14 @@ from opserve.runtime.core.errors import InvalidError
 Pooling = Literal["mean", "cls", "last", "max"]
 TaskKind = Literal["embedding", "rerank", "text-classification", "image", "tensors"]
 
+# The inputs that a tokenizer can fill.
+TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # Begins the name of each hidden output that pools the vectors of a text's tokens.
 POOLED = "opserve.pooled."
 # In a version's task settings, this key holds the values that were set on an earlier version.
 INHERITED = "inherited"
 # The sources of values that no file of the model states.
-DEFAULT, POOLING_OPTION = "default", "--pooling"
+DEFAULT, POOLING_OPTION, GRAPH = "default", "--pooling", "the graph"
 NO_TOKENIZER = "it came without a tokenizer.json and a config.json"
 
 
@@ -51,7 +53,7 @@ class Task(TaskSettings, frozen=True, kw_only=True):
     # For each value in effect: the file, option or setting that it came from.
     sources: dict[str, str] = {}
     text: TextAssets | None = None
-    # The output with a classifier's logits, or with embeddings that the model's own graph has pooled.
+    # The output with a classifier's logits, if its config.json shows it to be one.
     output: str | None = None
     # How a classifier's logits become scores, if its config.json tells.
     activation: Literal["softmax", "sigmoid", "none"] | None = None
@@ -106,7 +108,7 @@ def _refusal(task: Task, field: str, value: Any) -> str:
         return f"the model takes no text, since {task.problem or NO_TOKENIZER}"
     if field in ("pooling", "normalize") and task.kind != "embedding":
         return "the model gives scores, not embeddings"
-    if field == "pooling" and task.output:
+    if field == "pooling" and task.sources.get("pooling") == GRAPH:
         return "the model's own graph does the pooling"
     if field == "max_tokens" and value > (task.text.capacity or value):
         return f"the model's graph takes at most {task.text.capacity} tokens"

@@ -42,6 +42,11 @@ def assets_in(root: Path) -> dict[str, Path]:
     return {name: folder / name for name in ASSETS if folder and os.path.isfile(folder / name)}
 
 
+def has_tokenizer(model: Path) -> bool:
+    """Whether a model's working copy has a tokenizer, beside the model or one folder up."""
+    return any(TOKENIZER in assets_in(folder) for folder in model.parents[:2])
+
+
 def fetched(path: Path) -> Path:
     """Downloads hf://ORG/NAME and returns its folder. Any other path is returned as it is."""
     if path.parts[:1] != ("hf:",):

@@ -29,7 +29,8 @@ def labelled(outputs: Sequence[TensorSpec], root: Path) -> tuple[TensorSpec, ...
             raise InvalidError(f"the archive's {OUTPUT_LABELS} is not valid: {error}") from None
     if (root / LABELS).is_file():
         labels = read_labels(root / LABELS)
-        by_output |= {spec.name: labels for spec in outputs if len(outputs) == 1 or _fits(spec, len(labels))}
+        own = [spec for spec in outputs if not spec.hidden]
+        by_output |= {spec.name: labels for spec in own if len(own) == 1 or _fits(spec, len(labels))}
     return tuple(
         msgspec.structs.replace(each, labels=by_output.get(each.name, each.labels)) for each in outputs
     )

@@ -3,15 +3,22 @@
 import os
 from pathlib import Path
 
-from opserve.runtime.core.bundle import MANIFEST, places_of
+from opserve.runtime.core.bundle import CONFIG, LABELS, MANIFEST, places_of
 from opserve.runtime.core.errors import InvalidError
+from opserve.runtime.files import hub
 from opserve.runtime.files.archives import is_archive
 from opserve.runtime.graphs import calls
 
 
 def files_to_pack(source: Path) -> dict[str, Path]:
     """The files to upload as one archive, by their names in it. Empty if `source` can go as it is."""
-    return _folder_files(source) if source.is_dir() else _model_files(source)
+    if not source.is_dir():
+        return _model_files(source)
+    model = hub.usual_model(source)
+    if model is None or any((source / name).exists() for name in (CONFIG, LABELS, MANIFEST)):
+        return _folder_files(source)
+    # A Hugging Face folder often holds the same weights in several other formats.
+    return {"model.onnx": model} | _model_files(model) | hub.assets_in(source)
 
 
 def extract_model(export: Path, scratch: Path, target: Path) -> None:

@@ -11,8 +11,10 @@ from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.tasks import (
     DEFAULT,
+    GRAPH,
     POOLED,
     POOLING_OPTION,
+    TEXT_INPUTS,
     Pooling,
     Task,
     TextAssets,
@@ -23,7 +25,6 @@ from opserve.runtime.files import hub
 
 T = TypeVar("T")
 
-_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _POOLINGS: dict[str, Pooling] = {
     "mean": "mean",
     "mean_tokens": "mean",
@@ -128,7 +129,7 @@ def _matrices(model: Model) -> list[TensorSpec]:
 
 def _text_task(model: Model, assets: dict[str, Path], config: _ModelConfig, max_length: int | None) -> Task:
     for spec in model.inputs:
-        if not spec.optional and (spec.name not in _TEXT_INPUTS or not shapes_agree(spec.shape, (-1, -1))):
+        if not spec.optional and (spec.name not in TEXT_INPUTS or not shapes_agree(spec.shape, (-1, -1))):
             raise InvalidError(f"a tokenizer cannot fill its input '{spec.name}'")
     tokenizer = _read(assets, hub.TOKENIZER_CONFIG, _TokenizerConfig)
     encoder = _read(assets, hub.ENCODER_CONFIG, _EncoderConfig)
@@ -145,9 +146,7 @@ def _text_task(model: Model, assets: dict[str, Path], config: _ModelConfig, max_
             hub.TOKENIZER_CONFIG: int(min(_NO_LIMIT, tokenizer.model_max_length or 0)),
             hub.MODEL_CONFIG: config.max_position_embeddings,
         }
-    stated = [
-        (n, source) for source, n in (limits | {"the graph": capacity}).items() if n and 0 < n < _NO_LIMIT
-    ]
+    stated = [(n, source) for source, n in (limits | {GRAPH: capacity}).items() if n and 0 < n < _NO_LIMIT]
     max_tokens, source = min(stated, key=lambda each: each[0], default=(_DEFAULT_TOKENS, DEFAULT))
     prompt = (prompts.prompts or {}).get(prompts.default_prompt_name or "") or ""
     has_one_score = any(spec.name == model.task.output and len(spec.labels) == 1 for spec in model.outputs)
@@ -180,7 +179,7 @@ def _embedding_task(
     task = replace(task, kind="embedding", normalize="Normalize" in steps or not steps, sources=sources)
     outputs = {spec.name: spec for spec in model.outputs}
     if pooled_output(None, False) in outputs:
-        return replace(task, output=pooled_output(None, False), sources=sources | {"pooling": "the graph"})
+        return replace(task, sources=sources | {"pooling": GRAPH})
     pooled = outputs.get(pooled_output("mean", False))
     width = pooled.shape[-1] if pooled and pooled.shape else -1
     if pooled is None or (width > 0 and width != (config.hidden_size or width)):

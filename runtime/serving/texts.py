@@ -16,7 +16,7 @@ import numpy as np
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Model
-from opserve.runtime.core.tasks import NO_TOKENIZER, TextAssets
+from opserve.runtime.core.tasks import GRAPH, NO_TOKENIZER, TaskKind, TextAssets, pooled_output
 from opserve.runtime.core.tensors import DTYPES, Array, Tensor
 from opserve.runtime.files.scratch import lost_files
 from opserve.runtime.serving.binding import Binder
@@ -31,6 +31,41 @@ MAX_CHARACTERS = 1_000_000
 _TEXTS_AT_ONCE = 8
 # The rows of one part, for a model whose requests the worker cannot split yet.
 _UNSPLIT_ROWS = 8
+_USES = {
+    "embedding": "an embedding model; call it at /v1/embeddings",
+    "rerank": "a reranker; call it at /v1/rerank",
+    "text-classification": "a classifier; call it at /v1/models/NAME:predict",
+}
+
+
+def output_of(model: Model, kind: TaskKind | None = None) -> str:
+    """Returns the output that answers texts. Raises if there is none, or if the model is of another kind."""
+    task = model.task
+    _assets_of(model)
+    if kind and task.kind != kind:
+        raise InvalidError(f"{model.title} is {_USES[task.kind]}")
+    if problem := embedding_problem(model):
+        raise InvalidError(f"{model.title} cannot embed texts: {problem}")
+    return task.output or pooled_output(task.pooling, bool(task.normalize))
+
+
+def embedding_problem(model: Model) -> str:
+    """Why an embedding model's settings keep it from answering; empty if they do not."""
+    task = model.task
+    if task.kind == "embedding" and not task.pooling and task.sources.get("pooling") != GRAPH:
+        return (
+            "its folder does not state its pooling, which its model card should name; start the server with "
+            f"--pooling, or PATCH /v2/models/{model.name}/task with 'pooling' (mean, cls, last or max)"
+        )
+    if task.prompt and task.text and not task.text.pools_prompt:
+        return "it leaves its prompt out of the pooling, which is not offered; set an empty prompt"
+    return ""
+
+
+def _assets_of(model: Model) -> TextAssets:
+    if model.task.text is None:
+        raise InvalidError(f"{model.title} takes no text, since {model.task.problem or NO_TOKENIZER}")
+    return model.task.text
 
 
 class Tokenized(msgspec.Struct):
@@ -44,12 +79,9 @@ class TextEncoder:
     """Encodes for one version with its present settings. Any thread may use it."""
 
     def __init__(self, model: Model) -> None:
-        task = model.task
-        if task.text is None:
-            raise InvalidError(f"{model.title} takes no text, since {task.problem or NO_TOKENIZER}")
-        self._model, self._task = model, task
-        self._tokenizer = _read_tokenizer(task.text)
-        self._side = "left" if task.text.cuts_left else "right"
+        self._model, self._task, assets = model, model.task, _assets_of(model)
+        self._tokenizer = _read_tokenizer(assets)
+        self._side = "left" if assets.cuts_left else "right"
         self._specs = [spec for spec in model.inputs if not spec.optional]
         ids = next(spec for spec in model.inputs if spec.name == "input_ids")
         self._fixed_length = max(ids.shape[1], 0) if ids.shape else 0

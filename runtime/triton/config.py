@@ -81,7 +81,7 @@ def apply(config: Config, model: Model, folder: Path, devices: Sequence[str]) ->
         is_unlisted = bool(config.input) or (bool(batch) and not has_batch_axis(spec))
         inputs.setdefault(spec.name, replace(spec, hidden=spec.optional and is_unlisted))
     for spec in model.outputs:
-        outputs.setdefault(spec.name, replace(spec, hidden=bool(config.output)))
+        outputs.setdefault(spec.name, replace(spec, hidden=spec.hidden or bool(config.output)))
     state = _state(config, batch, folder) if config.HasField("sequence_batching") else None
     for name in state.provided_inputs if state else ():
         if name not in inputs:

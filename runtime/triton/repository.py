@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from opserve.runtime.core.bundle import CONFIG, LABELS, inside
 from opserve.runtime.core.errors import InvalidError, is_shortage
+from opserve.runtime.files import hub
 from opserve.runtime.triton import checksums, schema
 from opserve.runtime.triton import config as triton
 
@@ -67,25 +68,43 @@ def find_models(path: Path) -> Iterator[tuple[str, str]]:
     """Yields each model's name, with its file or its folder."""
     if os.path.isfile(path):
         yield path.stem, str(path)
-    elif os.path.isfile(path / CONFIG) or any(map(_model_file, _version_folders(path).values())):
+    elif _is_one_model(path):
         yield os.path.basename(os.path.abspath(path)), str(path)
     else:
         for entry in _entries(path):
             if os.path.isdir(entry):
-                if any(_marks_a_model(each.name) for each in _entries(entry)) or _export(Path(entry)):
+                is_marked = any(_marks_a_model(each.name) for each in _entries(entry))
+                if is_marked or _export(Path(entry)) or _is_hub_export(Path(entry)):
                     yield entry.name, entry.path
             elif is_model_name(entry.name):
                 yield os.path.splitext(entry.name)[0], entry.path
 
 
+def _is_one_model(folder: Path) -> bool:
+    return (
+        os.path.isfile(folder / CONFIG)
+        or any(map(_model_file, _version_folders(folder).values()))
+        or _is_hub_export(folder)
+    )
+
+
+def _is_hub_export(folder: Path) -> bool:
+    return hub.is_hub_folder(folder) and (_has_models(folder) or _has_models(folder / _EXPORTS))
+
+
+def _has_models(folder: Path) -> bool:
+    return any(is_model_name(each.name) for each in _entries(folder))
+
+
 def read(source: Path, other_config: Path | None = None) -> Contents:
     if not os.path.isdir(source):
         return _read_single(source, other_config)
+    assets = {f"{hub.COPIED_ASSETS}/{name}": file for name, file in hub.assets_in(source).items()}
     folders = _version_folders(source) or {1: _unversioned_folder(source)}
     path = other_config or source / CONFIG
     if not os.path.lexists(path):
         extras = {LABELS: source / LABELS} if os.path.isfile(source / LABELS) else {}
-        return Contents({number: _served_file(folders[number], "") for number in folders}, extras)
+        return Contents({number: _served_file(folders[number], "") for number in folders}, extras | assets)
     schema.check(config := schema.read(path))
     extras = {name: inside(source, name, "the config's file") for name in triton.referenced_files(config)}
     is_ensemble = bool(config.ensemble_scheduling.step)
@@ -93,7 +112,7 @@ def read(source: Path, other_config: Path | None = None) -> Contents:
         number: None if is_ensemble else _served_file(folders[number], config.default_model_filename)
         for number in _selected(sorted(folders), config.version_policy)
     }
-    return Contents(versions, extras | {CONFIG: path}, config, checksums.expected(config, source))
+    return Contents(versions, extras | assets | {CONFIG: path}, config, checksums.expected(config, source))
 
 
 def _read_single(file: Path, config_path: Path | None) -> Contents:
@@ -114,6 +133,8 @@ def stamp(source: Path, known_files: Iterable[Path] = ()) -> Stamp:
             files.update(each.path for each in _entries(entry))
         elif entry.name == _EXPORTS:
             files.update(each.path for each in _entries(entry) if is_model_name(each.name))
+        elif entry.name == hub.MODEL_CONFIG:
+            files.update(map(str, hub.assets_in(source).values()))
         elif entry.name == LABELS or _marks_a_model(entry.name):
             files.add(entry.path)
     return frozenset(found.union(filter(None, map(file_stamp, files))))
@@ -204,8 +225,10 @@ def _export(folder: Path) -> Path | None:
 
 def _unversioned_folder(source: Path) -> Path:
     """Returns the folder that holds the file of a model without version folders."""
-    is_at_the_top = any(is_model_name(each.name) for each in _entries(source))
-    return source / _EXPORTS if not is_at_the_top and _export(source) else source
+    if usual := hub.usual_model(source):
+        return usual.parent
+    is_below = not _has_models(source) and (_export(source) or _is_hub_export(source))
+    return source / _EXPORTS if is_below else source
 
 
 def _served_file(folder: Path, filename: str) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.runtime.core import names
+from opserve.runtime.files.hub import fetched
 from opserve.runtime.lifecycle.local_files import files_to_pack
 from opserve.service.cli import terminal
 from opserve.service.cli.client import Address, Client, model_path
@@ -19,6 +20,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def push(address: Address, source: Path, name: str | None) -> None:
+    source = fetched(source)
     with closing(Client(address)) as client:
         served = upload(client, source, name or name_of(source))
     terminal.say(f"Serving '{served['name']}' version {served['version']}", "bold")

@@ -12,8 +12,10 @@ from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.facts import Facts, Trial
 from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tasks import POOLED
 from opserve.runtime.engines import signature
 from opserve.runtime.engines.session import Session
+from opserve.runtime.files import hub
 from opserve.runtime.graphs.basics.files import is_ort_format, read_model
 from opserve.runtime.graphs.fitting.copies import decompile_if_needed, write_fitted
 from opserve.runtime.graphs.fitting.lookups import index_bounds
@@ -22,6 +24,7 @@ from opserve.runtime.graphs.reading import edges, parsing
 from opserve.runtime.graphs.reading.positions import max_length
 from opserve.runtime.graphs.trials import try_guesses
 from opserve.runtime.graphs.variants.adapt import narrowed_inputs, top_k_outputs
+from opserve.runtime.graphs.variants.pooling import add_pooling
 
 
 def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ...] = ()) -> Facts:
@@ -30,6 +33,7 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     compiled = is_ort_format(model)
     proto = ModelProto() if compiled else parsing.parse(model)
     size_bytes = model.stat().st_size + parsing.check_external_data(proto, model.parent)
+    is_pooled = not compiled and hub.has_tokenizer(model) and add_pooling(proto)
     read = time.monotonic()
     unproven = "an .ort file's graph cannot be inspected, so its rows are not known to be independent"
     plan = RowPlan(False, unproven) if compiled else prove(proto, model)
@@ -43,7 +47,7 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
     if compiled and (decompiled := decompile_if_needed(model, devices)):
         proto, source = read_model(decompiled), decompiled
     bounds, length = index_bounds(proto.graph), max_length(proto)
-    if (fitted := write_fitted(proto, source, devices, bool(classes or widened))) != source:
+    if (fitted := write_fitted(proto, source, devices, bool(classes or widened or is_pooled))) != source:
         model = fitted
     del proto
     build = Build(
@@ -60,6 +64,7 @@ def inspect(model: Path, device: Device, try_out: bool, others: tuple[Device, ..
             datatype="BF16" if spec.name in widened else spec.datatype,
             labels=tuple(classes.get(spec.name, ())),
             indices=top_k.get(spec.name),
+            hidden=is_pooled and spec.name.startswith(POOLED),
         )
         for spec in signature.outputs_of(session, scalars)
     )

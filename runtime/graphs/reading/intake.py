@@ -21,7 +21,7 @@ from opserve.runtime.core.bundle import (
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Batching
 from opserve.runtime.core.tensors import from_binary
-from opserve.runtime.files import archives
+from opserve.runtime.files import archives, hub
 from opserve.runtime.graphs.basics.files import (
     ModelWriter,
     is_ort_format,
@@ -137,6 +137,8 @@ def _find_model(folder: Path) -> Path | None:
         } or models
     if len(models) > 1:
         usual = {name: path for name, path in models.items() if path.name == "model.onnx"}
+        if len(usual) > 1 and (preferred := hub.usual_model(folder)):
+            return preferred
         if len(usual) != 1:
             raise InvalidError(f"the archive holds several models ({', '.join(list(models)[:8])}); keep one")
         models = usual
@@ -154,7 +156,7 @@ def _find_model(folder: Path) -> Path | None:
 def _digest(folder: Path, model: Path | None, manifest: Manifest | None = None) -> str:
     parts = [msgspec.json.encode(manifest.pipeline if manifest else None)]
     for name, path in archives.files_in(folder).items():
-        if name != MANIFEST:
+        if name != MANIFEST and not name.startswith(f"{hub.COPIED_ASSETS}/"):
             with path.open("rb") as file:
                 role = "" if path == model else path.name
                 parts.append(role.encode() + hashlib.file_digest(file, "sha256").digest())

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from opserve.runtime.core import errors, names
 from opserve.runtime.core.background import Background
-from opserve.runtime.core.bundle import CONFIG
+from opserve.runtime.core.bundle import CONFIG, Bundle
 from opserve.runtime.core.conversions import CONVERSIONS
+from opserve.runtime.files import hub
 from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.lifecycle.loading import Loader
 from opserve.runtime.lifecycle.registry import Registry
@@ -238,7 +239,7 @@ class FolderSource:
         self, name: str, numbers: list[int], model: WatchedModel, contents: Contents, began_ns: int
     ) -> None:
         """Copies the versions' files, and hands those that have changed to the registry."""
-        serving = {version.base.version: version.bundle.digest for version in self._registry.serving(name)}
+        serving = {version.base.version: version.bundle for version in self._registry.serving(name)}
         async with contextlib.AsyncExitStack() as folders:
             drafts = []
             for number in numbers:
@@ -246,7 +247,8 @@ class FolderSource:
                 folder = await folders.enter_async_context(self._scratch.temporary())
                 bundle, external_data = await self._loader.collect(file, contents.extras, folder)
                 await asyncio.to_thread(model.watch, [*contents.files, *external_data], began_ns)
-                if not file or serving.get(number) != bundle.digest:
+                is_unchanged = await asyncio.to_thread(_is_unchanged, serving.get(number), bundle)
+                if not (file and is_unchanged):
                     settings = await self._store_source.path_settings(name, number, bundle.digest)
                     eager = number == max(contents.versions)
                     # The successor of a serving model is opened first, even if another must close for it.
@@ -255,6 +257,15 @@ class FolderSource:
             await self._registry.admit(*drafts)
         for number in numbers:
             self._registry.clear_failure(name, number)
+
+
+def _is_unchanged(served: Bundle | None, copied: Bundle) -> bool:
+    """Blocks. The assets of a Hugging Face folder are no part of the digest, so they are compared too."""
+
+    def assets(bundle: Bundle) -> dict[str, bytes]:
+        return {name: file.read_bytes() for name, file in hub.assets_in(bundle.root).items()}
+
+    return served is not None and served.digest == copied.digest and assets(served) == assets(copied)
 
 
 def _check_not_emptied(model: WatchedModel, contents: Contents, serving: list[Version]) -> None:
