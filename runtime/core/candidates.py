@@ -8,7 +8,6 @@ from opserve.runtime.core.build import Build
 from opserve.runtime.core.comparison import Comparison
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.model import Model
-from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tensors import StoredTensor
 
 
@@ -46,8 +45,6 @@ class MadeBuild(msgspec.Struct, frozen=True):
     build: Build
     recipe: Recipe
     is_exact: bool
-    # Set where the build takes other batches than the original: the confirmed plan to serve it with.
-    rows: RowPlan | None = None
 
 
 class Attempt(msgspec.Struct, frozen=True):

@@ -50,7 +50,7 @@ def try_candidate(
             bench = Bench(subject, samples, tolerance, Path(drafts))
             made = _make(kind, below.recipe, bench, folder)
         expected = bench.expect(bench.held_out)
-        comparison = bench.compare(bench.open(made.build, made.rows), expected)
+        comparison = bench.compare(bench.open(made.build), expected)
         timing = _time(bench, below, made, [row for row, _ in expected], batch_sizes)
     except InvalidError as error:
         return Attempt(name, str(error))
@@ -76,7 +76,7 @@ def _following(subject: Subject, recipe: Recipe) -> Workpiece:
 
 def _finished(piece: Workpiece, recipe: Recipe, folder: Path) -> MadeBuild:
     piece.finish(folder)
-    return MadeBuild(piece.build, recipe, all(_kind(step.kind).is_exact for step in recipe), piece.rows)
+    return MadeBuild(piece.build, recipe, all(_kind(step.kind).is_exact for step in recipe))
 
 
 def _make(kind: Kind, below: Recipe, bench: Bench, folder: Path) -> MadeBuild:
@@ -94,11 +94,11 @@ def _time(bench: Bench, below: MadeBuild, made: MadeBuild, rows: list[Row], size
     A second measurement, with all the device's threads, counts only if it shows clearly less.
     """
     device = bench.subject.device
-    sizes = [*(sizes or [1]), *([_MERGED_ROWS] if made.rows and not below.rows else [])]
+    sizes = [*(sizes or [1]), *([_MERGED_ROWS] if made.build.any_batch > below.build.any_batch else [])]
 
     def work(each: MadeBuild, on: Device) -> Callable[[], object]:
-        engine, plan = bench.open(each.build, each.rows, on), each.rows or bench.subject.model.rows
-        runs = [feeds for size in sizes for feeds in bench.runs(plan, rows, size)]
+        engine = bench.open(each.build, on)
+        runs = [feeds for size in sizes for feeds in bench.runs(each.build, rows, size)]
         return lambda: [engine.run(feeds) for feeds in runs]
 
     def measure(on: Device) -> Timing:

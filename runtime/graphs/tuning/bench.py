@@ -14,8 +14,9 @@ from opserve.runtime.core.comparison import Comparison
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting
+from opserve.runtime.core.model import Model
 from opserve.runtime.core.rows import RowPlan
-from opserve.runtime.core.tensors import Array, StoredTensor, Tensor
+from opserve.runtime.core.tensors import Array, StoredTensor, Tensor, TensorSpec
 from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.opening import new_engine
 from opserve.runtime.graphs.trials import as_one_run
@@ -45,8 +46,11 @@ class Bench:
         rows = self._distinct_rows(requests or self._generated())
         self.held_out, self.calibration = (rows[::2], rows[1::2]) if requests else (rows, [])
 
-    def open(self, build: Build, rows: RowPlan | None = None, device: Device | None = None) -> Engine:
-        model = replace(self.subject.model, rows=rows or self._plan)
+    def plan_of(self, build: Build) -> RowPlan:
+        return replace(self._plan, fixed_rows=None) if build.any_batch else self._plan
+
+    def open(self, build: Build, device: Device | None = None) -> Engine:
+        model = replace(self.subject.model, rows=self.plan_of(build))
         return new_engine(Hosting(model, build), device or self.subject.device, False)
 
     def feeds(self, row: Row) -> Arrays:
@@ -75,8 +79,9 @@ class Bench:
             comparison.add(outputs, engine.run(self.feeds(row)))
         return comparison
 
-    def runs(self, plan: RowPlan, rows: Sequence[Row], count: int) -> list[Arrays]:
-        """The runs in which a build with `plan` answers `count` rows of a middling size."""
+    def runs(self, build: Build, rows: Sequence[Row], count: int) -> list[Arrays]:
+        """The runs in which `build` answers `count` rows of a middling size."""
+        plan = self.plan_of(build)
         row = sorted(rows, key=lambda each: sum(len(tensor.data) for tensor in each))[len(rows) // 2]
         if not (plan.independent and _count(plan, row) == 1):
             return [self.feeds(row)]
@@ -89,7 +94,7 @@ class Bench:
     def _generated(self) -> list[Row]:
         """The warm-up, and generated rows of its shape. Those of other shapes are not known to run."""
         requests: list[Row] = [list(self.subject.warm_up)] if self.subject.warm_up else []
-        inputs = [replace(spec, shape=spec.model_shape or spec.shape) for spec in self.subject.model.inputs]
+        inputs = inputs_of(self.subject.model)
         for guess in examples.guesses(inputs, self._plan, _GENERATED_ROWS if self._plan.independent else 1):
             if requests and _kind_of(self._plan, next(self._rows_of(guess))) == _kind_of(
                 self._plan, next(self._rows_of(requests[0]))
@@ -128,6 +133,11 @@ class Bench:
         if not (merging.common_length(padding, shapes) and merging.is_paddable(padding, mask)):
             return row
         return trimming.trim(padding, row, int(trimming.real_lengths(self._plan, padding, mask.array())[0]))
+
+
+def inputs_of(model: Model) -> tuple[TensorSpec, ...]:
+    """The inputs in the shapes that the model's file takes."""
+    return tuple(replace(spec, shape=spec.model_shape or spec.shape) for spec in model.inputs)
 
 
 def _count(plan: RowPlan, request: Sequence[Tensor]) -> int | None:

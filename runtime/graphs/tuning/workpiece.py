@@ -9,7 +9,6 @@ from onnx import ModelProto
 
 from opserve.runtime.core.candidates import Subject
 from opserve.runtime.core.copies import file_for
-from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.graphs.basics.files import is_ort_format, load_external_data, read_model, write_loaded
 from opserve.runtime.graphs.basics.walk import all_nodes, weight_bytes
 from opserve.runtime.graphs.fitting.overflow import prevent_overflow
@@ -20,8 +19,6 @@ class Workpiece:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.device, self.build = subject, subject.device, subject.original
-        # Set by a step that changes which batches the build takes.
-        self.rows: RowPlan | None = None
         self.source = file_for(Path(subject.original.path), subject.device)
         self._model: ModelProto | None = None
         self._is_edited = False
