@@ -5,18 +5,21 @@ defaults. Only the processors in `PROCESSORS` are accepted, and a test compares 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
+from opserve.runtime.core.casting import narrowed
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.tensors import TensorSpec
-from opserve.runtime.core.variants import InputSteps, PerChannel
+from opserve.runtime.core.tensors import Array, TensorSpec
 
 _Side = Annotated[int, msgspec.Meta(ge=1, le=8192)]
-# One number, a height and a width, or an object that names its sides.
-_Size = _Side | tuple[_Side, _Side] | dict[str, _Side | None]
+# One number, a height and a width, or an object that names its sides. With a tuple in this union,
+# msgspec 0.23 crashes the garbage collector.
+_Size = _Side | list[_Side] | dict[str, _Side | None]
+_PerChannel = float | list[float]
 HeightWidth = tuple[int, int]
 
 # Pillow numbers its resampling filters from 0 to 5. Bilinear is 2.
@@ -63,8 +66,8 @@ class _Fields(msgspec.Struct):
     do_rescale: bool = True
     rescale_factor: float = 1 / 255
     do_normalize: bool = True
-    image_mean: PerChannel | None = None
-    image_std: PerChannel | None = None
+    image_mean: _PerChannel | None = None
+    image_std: _PerChannel | None = None
     # Pictures are always converted, as transformers' pipelines do.
     do_convert_rgb: bool = True
     do_pad: Literal[False] = False
@@ -72,16 +75,18 @@ class _Fields(msgspec.Struct):
 
 
 class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """An HTTP process resizes and crops a picture. The graph does the rest, which is `steps`."""
+    """How a decoded picture becomes a row of the input named `input`, in the order of the fields."""
 
+    input: str
     # A height and width to stretch to, the length to give the shorter side, or None to keep the size.
     resize: HeightWidth | int | None
     # One of Pillow's resampling filters.
     resample: int
     # These are cut from the centre, one after the other.
     crops: tuple[HeightWidth, ...]
-    is_grey: bool
-    steps: InputSteps
+    # For each channel, the model's value for each of a pixel's 256 levels.
+    levels: Array
+    has_channels_first: bool
 
     @property
     def final_size(self) -> HeightWidth | None:
@@ -96,16 +101,19 @@ def check_image_fields(config: Mapping[str, Any]) -> None:
         raise InvalidError(f"'image' has no field '{unknown[0][:64]}'; it takes {', '.join(known)}")
 
 
-def image_settings(config: Mapping[str, Any], spec: TensorSpec) -> ImageSettings:
-    """The settings that `config` describes for the model's input `spec`."""
+def image_settings(config: Mapping[str, Any], inputs: Sequence[TensorSpec]) -> ImageSettings:
+    """The settings that `config` describes for a model with these inputs."""
     check_image_fields(config)
-    layout, channels, model_size = _axes_of(spec)
+    required = [spec for spec in inputs if not spec.optional]
+    if len(required) != 1:
+        raise InvalidError(f"pictures need a model with one input; this one has {len(required)}")
+    (spec,) = required
+    has_channels_first, channels, model_size = _axes_of(spec)
     given = {field: value for field, value in config.items() if value is not None}
     defaults = _defaults(given, model_size)
     try:
         fields = msgspec.convert({**defaults, **given}, _Fields)
-        steps = _steps(fields, layout)
-    except ValueError as error:
+    except msgspec.ValidationError as error:
         raise InvalidError(f"the image settings are not valid: {error}") from None
     resize, crops = _resize(fields) if fields.do_resize else None, []
     if resize and "crop_pct" in defaults and fields.crop_pct:
@@ -117,7 +125,12 @@ def image_settings(config: Mapping[str, Any], spec: TensorSpec) -> ImageSettings
     if fields.do_center_crop:
         crops.append(_height_width("crop_size", fields.crop_size))
     settings = ImageSettings(
-        resize=resize, resample=fields.resample, crops=tuple(crops), is_grey=channels == 1, steps=steps
+        input=spec.name,
+        resize=resize,
+        resample=fields.resample,
+        crops=tuple(crops),
+        levels=_levels(fields, spec, channels),
+        has_channels_first=has_channels_first,
     )
     size = settings.final_size
     if size and not TensorSpec("", "", model_size).accepts(size):
@@ -128,14 +141,14 @@ def image_settings(config: Mapping[str, Any], spec: TensorSpec) -> ImageSettings
     return settings
 
 
-def _axes_of(spec: TensorSpec) -> tuple[str, int, HeightWidth]:
-    """The input's layout, its channels, and its height and width. -1 is a variable size."""
-    if spec.shape is not None and len(spec.shape) == 4:
+def _axes_of(spec: TensorSpec) -> tuple[bool, int, HeightWidth]:
+    """Whether the channels come first, their number, and the height and width. -1 is a variable size."""
+    if spec.shape is not None and len(spec.shape) == 4 and spec.datatype != "BYTES":
         _, first, second, third = spec.shape
         if third in (1, 3) and first not in (1, 3):
-            return "NHWC", third, (first, second)
+            return False, third, (first, second)
         if first in (1, 3, -1):
-            return "NCHW", first, (second, third)
+            return True, 1 if first == 1 else 3, (second, third)
     raise InvalidError(
         f"input '{spec.name}' has shape {list(spec.shape or ())}; "
         "pictures need [batch, channels, height, width] or [batch, height, width, channels], "
@@ -160,7 +173,10 @@ def _defaults(given: Mapping[str, Any], model_size: HeightWidth) -> Mapping[str,
             "before a crop, an image 'size' of one number may mean a square or the shorter side; "
             'write {"shortest_edge": N} or {"height": N, "width": N}'
         )
-    return {"do_center_crop": is_cropped, "size": None if is_cropped or -1 in model_size else model_size}
+    return {
+        "do_center_crop": is_cropped,
+        "size": None if is_cropped or -1 in model_size else list(model_size),
+    }
 
 
 def _resize(fields: _Fields) -> HeightWidth | int:
@@ -176,7 +192,7 @@ def _height_width(field: str, size: _Size | None, other_forms: str = "") -> Heig
     match {side: each for side, each in size.items() if each} if isinstance(size, dict) else size:
         case int(side):
             return side, side
-        case (height, width):
+        case [height, width]:
             return height, width
         case {"height": height, "width": width, **rest} if not rest:
             return height, width
@@ -185,9 +201,21 @@ def _height_width(field: str, size: _Size | None, other_forms: str = "") -> Heig
     )
 
 
-def _steps(fields: _Fields, layout: str) -> InputSteps:
-    mean, deviation = (fields.image_mean, fields.image_std) if fields.do_normalize else (0.0, 1.0)
-    if mean is None or deviation is None:
-        raise ValueError("give 'image_mean' and 'image_std', or set 'do_normalize' to false")
-    scale = fields.rescale_factor if fields.do_rescale else 1.0
-    return InputSteps("NHWC", layout, "UINT8", scale, mean, deviation)
+def _levels(fields: _Fields, spec: TensorSpec, channels: int) -> Array:
+    levels = np.tile(np.arange(256.0), (channels, 1)) * (fields.rescale_factor if fields.do_rescale else 1)
+    if fields.do_normalize:
+        if fields.image_mean is None or fields.image_std is None:
+            raise InvalidError("'image' needs 'image_mean' and 'image_std', or 'do_normalize' set to false")
+        mean, deviation = (np.reshape(each, (-1, 1)) for each in (fields.image_mean, fields.image_std))
+        if not {len(mean), len(deviation)} <= {1, channels} or not deviation.all():
+            raise InvalidError(
+                f"'image_mean' and 'image_std' need one number, or one for each of the {channels} channels, "
+                "and 'image_std' must not be 0"
+            )
+        levels = (levels - mean) / deviation
+    try:
+        return narrowed(spec.name, spec.datatype, levels.ravel()).reshape(levels.shape)
+    except InvalidError as error:
+        raise InvalidError(
+            f"{error}. For unscaled pixels, set 'do_rescale' and 'do_normalize' to false"
+        ) from None

@@ -131,6 +131,10 @@ class Exchange(Call[Reply]):
         self._respond(reply)
 
 
+# Makes the exchange for one request. A subclass of `Exchange` is such a function.
+ExchangeKind = Callable[[Dataplane, Head, Buffer, Callable[[Reply], None]], Exchange]
+
+
 class ReformatExchange(Exchange):
     """A layout conversion. It is read and answered like an inference, but addresses no model."""
 

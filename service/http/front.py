@@ -13,9 +13,11 @@ from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.runtime.core.errors import OpserveError, UnavailableError
 from opserve.runtime.serving.backlog import Backlog
 from opserve.service.access import Access, Need
-from opserve.service.dataplane import Dataplane
+from opserve.service.dataplane import Dataplane, Target
 from opserve.service.http.date import Date
-from opserve.service.http.exchange import Exchange, Head, ReformatExchange, Reply
+from opserve.service.http.exchange import Exchange, ExchangeKind, Head, ReformatExchange, Reply
+from opserve.service.http.predict import PredictExchange
+from opserve.service.http.texts import EmbeddingsExchange, RerankExchange
 from opserve.service.protocol.request import parse_version
 from opserve.service.settings import Settings
 
@@ -29,13 +31,26 @@ SMALL_BODY_BYTES = 1 << 20
 _BUFFERED_REQUESTS, _MIN_BUFFERED_BYTES = 2, 256 << 20
 # Larger bodies go through ASGI, whose overhead is negligible at that size.
 _FAST_BODY_BYTES = 8 << 20
-_INFER_PATH = re.compile(r"/v2/models/([^/?#]+)(?:/versions/([^/?#]+))?/infer|/v2/reformat")
-ORDINARY_STARTS = b"POST /v2/models/", b"POST /v2/reformat"
+_MODEL = r"/models/([^/?#]+)(?:/versions/([^/?#]+))?"
+_INFER_PATH = re.compile(rf"/v2{_MODEL}/infer")
+_PREDICT_PATH = re.compile(rf"/v1{_MODEL}:predict(?:\?top_k=([1-9][0-9]{{0,8}}))?")
+# The routes whose paths name no model, each with the name of its target. It is empty if the body has it.
+_FIXED_PATHS: dict[str, tuple[ExchangeKind, str]] = {
+    "/v2/reformat": (ReformatExchange, CONVERSIONS.name),
+    "/v1/embeddings": (EmbeddingsExchange, ""),
+    "/v1/rerank": (RerankExchange, ""),
+    "/v2/rerank": (RerankExchange, ""),
+}
+ORDINARY_STARTS = (
+    b"POST /v2/models/",
+    b"POST /v1/models/",
+    *(b"POST " + path.encode() for path in _FIXED_PATHS),
+)
 _UNUSUAL = frozenset({"expect", "transfer-encoding", "upgrade"})
 
 
 class Ordinary(msgspec.Struct, frozen=True):
-    kind: type[Exchange]
+    kind: ExchangeKind
     head: Head
     body_bytes: int
 
@@ -87,7 +102,7 @@ class Front:
             parser.feed_data(text)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return None
-        headers, path = dict(found.fields), _INFER_PATH.fullmatch(unquote(found.url.decode("latin-1")))
+        headers = dict(found.fields)
         is_plain = (
             found.is_complete
             and found.url.isascii()
@@ -95,8 +110,7 @@ class Front:
             and _UNUSUAL.isdisjoint(headers)
         )
         if not (
-            path
-            and is_plain
+            is_plain
             and parser.get_http_version() == "1.1"
             and "close" not in headers.get("connection", "").lower()
         ):
@@ -105,9 +119,22 @@ class Front:
         if not 0 < body_bytes <= min(_FAST_BODY_BYTES, self.settings.max_request_bytes):
             return None
         try:
+            if not (route := _route_of(unquote(found.url.decode()))):
+                return None
             self.access.check(Need.API, headers)
-            kind, name = (Exchange, path[1]) if path[1] else (ReformatExchange, CONVERSIONS.name)
-            head = Head((name, parse_version(name, path[2])), headers, self.settings.max_request_bytes)
-            return Ordinary(kind, head, body_bytes)
+            kind, target = route
+            return Ordinary(kind, Head(target, headers, self.settings.max_request_bytes), body_bytes)
         except OpserveError:
             return None
+
+
+def _route_of(url: str) -> tuple[ExchangeKind, Target] | None:
+    kind: ExchangeKind = Exchange
+    if url in _FIXED_PATHS:
+        kind, name = _FIXED_PATHS[url]
+        return kind, (name, None)
+    if path := _PREDICT_PATH.fullmatch(url):
+        kind = functools.partial(PredictExchange, top_k=int(path[3]) if path[3] else None)
+    elif not (path := _INFER_PATH.fullmatch(url)):
+        return None
+    return kind, (path[1], parse_version(path[1], path[2]))

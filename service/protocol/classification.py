@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.tensors import FLOATS, Tensor, pack_strings
+from opserve.runtime.core.tensors import FLOATS, Array, Tensor, pack_strings
 from opserve.runtime.serving.binding import Binder
 from opserve.service.protocol.request import InferRequest
 
@@ -49,7 +49,20 @@ def classify(
 def top_classes(
     tensor: Tensor, count: int, labels: tuple[str, ...], batched: bool, indices: Tensor | None = None
 ) -> Tensor:
-    """The `count` best scores of each row, as "score:class[:label]".
+    """The `count` best scores of each row, as "score:class[:label]"."""
+    values, best = ranked(tensor, count, batched, indices)
+    is_float = tensor.datatype in FLOATS
+    texts = [
+        ":".join(
+            [f"{value:.6f}" if is_float else str(value), str(index), *filter(None, labels[index : index + 1])]
+        ).encode()
+        for value, index in zip(values.ravel().tolist(), best.ravel().tolist(), strict=True)
+    ]
+    return Tensor(tensor.name, "BYTES", best.shape if batched else best.shape[1:], pack_strings(texts))
+
+
+def ranked(tensor: Tensor, count: int, batched: bool, indices: Tensor | None) -> tuple[Array, Array]:
+    """The `count` best scores of each row, best first, and their classes.
 
     A score's class is its position, or, if `indices` is given, the index at that position.
     """
@@ -66,10 +79,4 @@ def top_classes(
     values = np.take_along_axis(scores, best, axis=1)
     if indices is not None:
         best = np.take_along_axis(indices.array().reshape(scores.shape), best, axis=1)
-    texts = [
-        ":".join(
-            [f"{value:.6f}" if is_float else str(value), str(index), *filter(None, labels[index : index + 1])]
-        ).encode()
-        for value, index in zip(values.ravel().tolist(), best.ravel().tolist(), strict=True)
-    ]
-    return Tensor(tensor.name, "BYTES", (*rows, best.shape[1]), pack_strings(texts))
+    return values, best

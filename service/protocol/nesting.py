@@ -12,6 +12,15 @@ NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 def check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None:
     """Checks `structure`, the data's brackets and commas. Lists of one depth must be equally long."""
+    sizes = nested_sizes(name, structure)
+    if sizes is None:
+        raise _ragged(name, shape)
+    if count:
+        _check_sizes(name, shape, sizes, count)
+
+
+def nested_sizes(name: str, structure: bytes) -> list[int] | None:
+    """The length of the lists at each depth, or None if they differ. An empty list counts as one value."""
     depth = len(structure) - len(structure.lstrip(b"["))
     if depth > MAX_RANK:
         raise InvalidError(f"input '{name}' is nested {depth} deep; the limit is {MAX_RANK}")
@@ -20,10 +29,7 @@ def check_nesting(name: str, shape: Shape, structure: bytes, count: int) -> None
         length = structure.find(b"]" * level) + level - (depth - level)
         sizes.append(max(1, (length - 1) // (len(expected) + 1)))
         expected = b"[%b%b]" % ((expected + b",") * (sizes[-1] - 1), expected)
-    if structure != expected:
-        raise _ragged(name, shape)
-    if count:
-        _check_sizes(name, shape, sizes[::-1], count)
+    return sizes[::-1] if structure == expected else None
 
 
 def _check_sizes(name: str, shape: Shape, sizes: list[int], count: int) -> None:

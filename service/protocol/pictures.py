@@ -4,10 +4,13 @@ Every pixel is decoded and resampled, as in transformers. JPEG's reduced decodin
 large photograph, but it changes the pixels.
 """
 
+import contextlib
 import io
+import struct
+import warnings
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from opserve.runtime.core.errors import InvalidError, TooLargeError
 from opserve.runtime.core.images import HeightWidth, ImageSettings
@@ -17,10 +20,13 @@ from opserve.runtime.core.tensors import Array, Buffer
 MAX_PIXELS = 1 << 26
 _FORMATS = ("JPEG", "PNG", "WEBP")
 
+# Pillow warns of oddities in callers' files, which do not belong in the server's log.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
 
 def read_picture(data: Buffer, settings: ImageSettings) -> Array:
-    """The picture upright, resized and cropped, as UINT8 of shape [height, width, channels]."""
-    picture = _decode(data, "L" if settings.is_grey else "RGB")
+    """One row of the model's input: the picture upright, resized, cropped and normalised."""
+    picture = _decode(data, "L" if len(settings.levels) == 1 else "RGB")
     if settings.resize:
         height, width = _resized(picture, settings.resize)
         if height * width > MAX_PIXELS:
@@ -29,7 +35,10 @@ def read_picture(data: Buffer, settings: ImageSettings) -> Array:
     for height, width in settings.crops:
         left, top = (picture.width - width) // 2, (picture.height - height) // 2
         picture = picture.crop((left, top, left + width, top + height))
-    return np.atleast_3d(np.asarray(picture))
+    channels = [
+        levels.take(np.asarray(band)) for levels, band in zip(settings.levels, picture.split(), strict=True)
+    ]
+    return np.stack(channels, 0 if settings.has_channels_first else -1)
 
 
 def _decode(data: Buffer, mode: str) -> Image.Image:
@@ -38,16 +47,19 @@ def _decode(data: Buffer, mode: str) -> Image.Image:
         picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if picture.width * picture.height > MAX_PIXELS:
             raise TooLargeError(f"the picture is {picture.width}x{picture.height}; {too_large}")
-        ImageOps.exif_transpose(picture, in_place=True)
+        picture.load()
+        # Unreadable EXIF leaves the picture as it is stored. Pillow also fails to write back some cameras'
+        # tags, but it has turned the picture by then.
+        with contextlib.suppress(SyntaxError, struct.error, TypeError, ValueError):
+            ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode == "I;16":  # Pillow's conversion would turn every value above 255 white.
             picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        picture.info.pop("transparency", None)  # Alpha is dropped, and Pillow would warn of that.
         return picture if picture.mode == mode else picture.convert(mode)
     except (TooLargeError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise TooLargeError(f"the picture is too large; {too_large}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidError("the picture is not a JPEG, PNG or WebP file, or its header is damaged") from None
     except Exception as error:  # Pillow reports damage with many types of exception.
         raise InvalidError(f"the picture is damaged: {error}") from None

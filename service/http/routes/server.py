@@ -58,6 +58,16 @@ async def ready(request: Request) -> Response:
 
 @route("GET", "M/ready", Need.NOTHING)
 async def model_ready(request: Request) -> Response:
+    return await _readiness(request, {})
+
+
+@route("GET", "/v1/models/{name}", Need.API)
+async def v1_model(request: Request, name: str) -> Response:
+    """KServe's v1 readiness, with the fields of OpenAI's model object."""
+    return await _readiness(request, {"id": name, "object": "model", "created": 0, "owned_by": "opserve"})
+
+
+async def _readiness(request: Request, more: dict[str, object]) -> Response:
     name, number = target_of(request)
     # Anyone may ask, so the reply leaves out the cause of a failure.
     try:
@@ -66,7 +76,7 @@ async def model_ready(request: Request) -> Response:
         return _unready({"name": name, "error": f"model '{name[:256]}' is not served"}, 404)
     except errors.OpserveError:
         return _unready({"name": name, "error": f"model '{name[:256]}' is not ready"})
-    return json_response({"name": name, "ready": True})
+    return json_response({"name": name, "ready": True} | more)
 
 
 @route("GET", "/v2/devices", Need.API)
