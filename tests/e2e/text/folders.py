@@ -58,8 +58,8 @@ def encoder(output=f"float[N, L, {WIDTH}] last_hidden_state", head="", **weights
 
 
 def headed(name, width):
-    head = f"first = Gather<axis = 1>(last_hidden_state, zero) {name} = MatMul(first, head)"
-    return encoder(f"float[N, {width}] {name}", head, zero=0, head=floats(WIDTH, width, seed=3))
+    head = f"first = Gather<axis = 1>(last_hidden_state, zero) {name} = MatMul(first, dense)"
+    return encoder(f"float[N, {width}] {name}", head, zero=0, dense=floats(WIDTH, width, seed=3))
 
 
 def steps(*names):
