@@ -55,14 +55,8 @@ async def change_task(request: Request, served: Served) -> Response:
         changes = {field: value for field, value in changes.items() if value != before[field]}
     if changes.get("image") is not None:
         settings = msgspec.structs.replace(served.settings, task=served.settings.task | changes)
-        _check_image(configured(served.base, settings), changes["image"])
+        model = configured(served.base, settings)
+        images.check_image_fields(changes["image"])
+        images.image_settings(model.task.image or {}, model.inputs)
     await supervisor_of(request).settings_editor.change(served, "task", changes)
     return await task(served)
-
-
-def _check_image(model: Model, given: dict[str, Any]) -> None:
-    images.check_image_fields(given)
-    inputs = [spec for spec in model.inputs if not (spec.optional or spec.hidden)]
-    if len(inputs) != 1:
-        raise InvalidError(f"'image' cannot be set: {model.title} has {len(inputs)} inputs, not one")
-    images.image_settings(model.task.image or {}, inputs[0])
