@@ -19,6 +19,7 @@ from opserve.runtime.core.ops_libraries import environment_with_libraries
 from opserve.runtime.core.readings import DeviceReading, VersionReading
 from opserve.runtime.core.request import Answer
 from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tasks import Pooling
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.files.scratch import Scratch, remove_abandoned
 from opserve.runtime.graphs import calls
@@ -55,6 +56,8 @@ class RuntimeSettings(msgspec.Struct, frozen=True, kw_only=True):
     store: str | None
     paths: tuple[Path, ...] = ()
     demo: bool = False
+    # For embedding models whose folders do not state their pooling.
+    pooling: Pooling | None = None
     devices: tuple[str, ...] = ("auto",)
     reduced_precision: bool = False
     # Shared libraries of custom operators.
@@ -140,6 +143,7 @@ class Supervisor:
             self.catalog,
             settings.run_timeout_seconds,
             settings.max_model_bytes,
+            settings.pooling,
         )
         self.registry = registry = Registry(self.executor, loader)
         paths = list(settings.paths)

@@ -7,6 +7,7 @@ import msgspec
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Pipeline, State
+from opserve.runtime.core.tasks import inheritable_task
 from opserve.runtime.core.tensors import StoredTensor
 
 MANIFEST = "opserve.json"
@@ -30,13 +31,15 @@ class VersionSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     example: list[StoredTensor] | None = None
     # The error that a faster build may have. None leaves it to the server's default.
     tolerance: float | None = None
+    # This holds only the fields of `TaskSettings` that were set.
+    task: dict[str, Any] = {}
 
     def inheritable(self) -> "VersionSettings":
         """Returns the settings for a new version. `mode: on` is left out, as it vouches for one graph."""
         batching = {
             field: value for field, value in self.batching.items() if (field, value) != ("mode", "on")
         }
-        return msgspec.structs.replace(self, batching=batching)
+        return msgspec.structs.replace(self, batching=batching, task=inheritable_task(self.task))
 
     def over(self, other: "VersionSettings") -> "VersionSettings":
         """Returns these settings, with `other` filling in whatever they leave unset."""

@@ -17,12 +17,14 @@ from opserve.runtime.core.bundle import CONFIG, Bundle, VersionSettings
 from opserve.runtime.core.facts import Trial
 from opserve.runtime.core.messages import Hosting
 from opserve.runtime.core.model import Model
+from opserve.runtime.core.tasks import Pooling
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.files.labels import labelled
 from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
 from opserve.runtime.lifecycle.devices import DeviceWorkers
+from opserve.runtime.lifecycle.tasks import with_task
 from opserve.runtime.lifecycle.version import Draft, Placement, Version, as_the_model_takes, configured
 from opserve.runtime.serving import pipelines
 from opserve.runtime.serving.catalog import Catalog
@@ -43,12 +45,14 @@ class Loader:
         catalog: Catalog,
         run_timeout_seconds: float,
         max_bytes: int,
+        default_pooling: Pooling | None = None,
     ) -> None:
         self._sandbox, self._scratch = sandbox, scratch
         self._devices = devices
         self._catalog = catalog
         self._run_timeout_seconds = run_timeout_seconds
         self._max_bytes = max_bytes
+        self._default_pooling = default_pooling
         self._keys = itertools.count(1)
 
     def devices_of(self, model: Model) -> list[DeviceWorkers]:
@@ -200,6 +204,8 @@ class Loader:
         model = msgspec.structs.replace(model, outputs=labelled(model.outputs, root))
         if version.config is not None:
             model = triton.apply(version.config, model, root, [each.device.name for each in self._devices])
+        if version.original:
+            model = with_task(model, root, version.original.max_length, self._default_pooling)
         if labels := next((spec.labels for spec in model.outputs if spec.labels), ()):
             classes = {"classes": json.dumps(labels, ensure_ascii=False)}
             model = msgspec.structs.replace(model, properties=classes | model.properties)

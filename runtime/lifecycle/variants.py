@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from opserve.runtime.core import errors
-from opserve.runtime.core.bundle import CONFIG, LABELS, OUTPUT_LABELS, Manifest
+from opserve.runtime.core.bundle import CONFIG, LABELS, OUTPUT_LABELS, Manifest, VersionSettings
+from opserve.runtime.core.tasks import INHERITED
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.variants import Adaptation, QuantizeReport
-from opserve.runtime.files import archives, labels
+from opserve.runtime.files import archives, hub, labels
 from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.graphs import calls
 from opserve.runtime.ipc.sandbox import Sandbox
@@ -43,7 +44,9 @@ class Variants:
             await self._sandbox.call(calls.adapt, source, steps, target)
             # The parent's config describes other inputs and outputs, so only the labels are carried over.
             await asyncio.to_thread(labels.write_labels, parent.base.outputs, target.parent)
-            return await self._upload(parent, name, target, {})
+            # An adapted input no longer takes the pixels that the image settings would make.
+            keeps_task = not (steps.inputs and parent.model.task.image)
+            return await self._upload(parent, name, target, {}, keeps_task)
 
     async def quantize(
         self, parent: Version, name: str, samples: Sequence[list[Tensor]], tolerance: float
@@ -77,7 +80,15 @@ class Variants:
             names |= {CONFIG, *triton.referenced_files(parent.config)}
         return {name: root / name for name in names if (root / name).is_file()}
 
-    async def _upload(self, parent: Version, name: str, model: Path, carried: dict[str, Path]) -> Version:
+    async def _upload(
+        self, parent: Version, name: str, model: Path, carried: dict[str, Path], keeps_task: bool = True
+    ) -> Version:
         files = archives.files_in(model.parent) | carried
-        file = model if len(files) == 1 else await asyncio.to_thread(pack, files, Manifest(), model.parent)
+        if keeps_task:
+            files |= hub.assets_in((await self._loader.files_of(parent)).root)
+        manifest = Manifest(
+            settings=VersionSettings(task=parent.settings.task if keeps_task else {INHERITED: {}})
+        )
+        is_alone = len(files) == 1 and not parent.settings.task
+        file = model if is_alone else await asyncio.to_thread(pack, files, manifest, model.parent)
         return await self._uploads.add(name, None, file, parent)

@@ -13,6 +13,7 @@ from opserve.runtime.core.bundle import Bundle, VersionSettings
 from opserve.runtime.core.messages import Opened
 from opserve.runtime.core.model import Batching, Model
 from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tasks import with_settings
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.serving import sequences
@@ -96,7 +97,8 @@ def configured(base: Model, settings: VersionSettings) -> Model:
         ) from None
     chosen = settings.state or base.state
     is_stateful = chosen and (chosen.links or chosen.controls)
-    model = msgspec.structs.replace(base, batching=batching, state=chosen if is_stateful else None)
+    task = with_settings(base.task, settings.task)
+    model = msgspec.structs.replace(base, batching=batching, state=chosen if is_stateful else None, task=task)
     if model.state:
         sequences.check(model.state, model)
     return model

@@ -9,6 +9,8 @@ import typer
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.host import collect_seldom
+from opserve.runtime.core.tasks import Pooling
+from opserve.runtime.files.hub import fetched
 
 
 class LogFormat(enum.StrEnum):
@@ -38,7 +40,9 @@ def _size_option(name: str, text: str) -> Any:
 def serve(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(help="Model files, folders of them, or Triton repositories.", metavar="[PATH]..."),
+        typer.Argument(
+            help="Model files or folders, Triton repositories, or hf://ORG/NAME.", metavar="[PATH]..."
+        ),
     ] = None,
     host: Annotated[str, option("--host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("--port", "The HTTP port.", min=0, max=65535)] = 8000,
@@ -65,6 +69,9 @@ def serve(
         float, option("--run-timeout", "The longest that one run may take, in seconds.", min=0.01, max=1e6)
     ] = 60,
     demo: Annotated[bool, option("--demo", "Also serve an example model, and print how to call it.")] = False,
+    pooling: Annotated[
+        Pooling | None, option("--pooling", "For embedding models whose folders do not state theirs.")
+    ] = None,
     memory_budget: Annotated[
         int | None, _size_option("--memory-budget", "For the open models of each device, such as 4GB.")
     ] = None,
@@ -126,7 +133,8 @@ def serve(
         raise InvalidError("--tls-cert and --tls-key go together")
     runtime = RuntimeSettings(
         store=store or str(platformdirs.user_data_path("opserve") / f"store-{port}"),
-        paths=tuple(paths or ()),
+        paths=tuple(map(fetched, paths or ())),
+        pooling=pooling,
         demo=demo,
         devices=tuple(devices.split(",")),
         reduced_precision=reduced_precision,
