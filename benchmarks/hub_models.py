@@ -1,4 +1,4 @@
-"""Models of the Hugging Face hub, exported once with PyTorch's default exporter. Needs the `exports` extra."""
+"""Models of the Hugging Face hub, exported with PyTorch's default exporter. Needs the `exports` extra."""
 
 import shutil
 from pathlib import Path

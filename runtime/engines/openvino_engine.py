@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.runtime.core.copies import DOUBTS
+from opserve.runtime.core.copies import DOUBTS, INDEX_FLAGS
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting
@@ -52,9 +52,8 @@ class OpenVinoEngine(Engine):
             raise InvalidError(f"OpenVINO cannot load the model: {reason}") from None
         self._request = self.graph.request
         self._input_names = {name for port in self._request.model_inputs for name in port.names}
-        self._output_names = [spec.name for spec in hosting.model.outputs]
-        ports = {name: port for port in self._request.model_outputs for name in port.names}
-        self._ports = {name: ports[name] for name in (*self._output_names, DOUBTS) if name in ports}
+        self._places = {name: place for place, name in enumerate(self.graph.output_names)}
+        self._output_names = [name for name in self._places if name not in (DOUBTS, INDEX_FLAGS)]
         self._onnxruntime: Session | None = None
         self._traces: list[RunTrace] = []
         self.opened.open_seconds = time.monotonic() - began
@@ -114,10 +113,10 @@ class OpenVinoEngine(Engine):
         finally:
             if stop:
                 stop.cancel = None
-        if DOUBTS in self._ports and not (request.get_tensor(self._ports[DOUBTS]).data < 1).all():
+        if DOUBTS in self._places and not (request.get_output_tensor(self._places[DOUBTS]).data < 1).all():
             return None
         # The next run overwrites OpenVINO's own buffers.
-        outputs = {name: request.get_tensor(self._ports[name]).data.copy() for name in names}
+        outputs = {name: request.get_output_tensor(self._places[name]).data.copy() for name in names}
         return outputs if all(np.isfinite(array).all() for array in outputs.values()) else None
 
     def harvest(self) -> list[RunTrace]:
@@ -133,4 +132,4 @@ class OpenVinoEngine(Engine):
         self._onnxruntime = None
 
     def close(self) -> None:
-        del self.graph, self._request, self._ports, self._onnxruntime
+        del self.graph, self._request, self._onnxruntime

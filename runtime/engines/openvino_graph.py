@@ -1,4 +1,4 @@
-"""A model as OpenVINO has compiled it: its nodes, under names that all processes agree on, and their times."""
+"""A model as OpenVINO has compiled it: its nodes, under the same names in all processes, and their times."""
 
 import math
 from collections import Counter
@@ -33,6 +33,8 @@ class CompiledNode(NamedTuple):
 class CompiledGraph:
     def __init__(self, model: Any, properties: Mapping[str, Any]) -> None:
         self._origins = _name_every_op(model)
+        # The file's outputs in order. A port's own names include those of tensors that were merged with it.
+        self.output_names = [each.friendly_name.removesuffix("/sink_port_0") for each in model.get_results()]
         self._compiled = core().compile_model(model, "CPU", dict(properties))
         self.request = self._compiled.create_infer_request()
         self._runs = 0
@@ -73,21 +75,21 @@ class CompiledGraph:
                 timed.output_bytes = node.output_bytes
 
     def nodes(self) -> list[CompiledNode]:
-        """The nodes that do work, in the order in which they run."""
+        """The nodes in the order in which they run, without those that only prepare constants."""
         op_types = {counter.node_name: counter.node_type for counter in self.request.profiling_info}
         runtime_model = self._compiled.get_runtime_model()
         ops = sorted(runtime_model.get_ops(), key=lambda op: int(_detail(op, "execOrder")))
-        results = zip(runtime_model.get_results(), self._compiled.outputs, strict=True)
-        ends = {op.friendly_name: sorted(port.names) for op, port in results}
+        results = (each.friendly_name for each in runtime_model.get_results())
+        ends = dict(zip(results, self.output_names, strict=True))
         nodes: dict[str, CompiledNode] = {}
         names = {op.friendly_name: op.friendly_name for op in runtime_model.get_parameters()}
         written: dict[str, list[str]] = {}
         for op in ops:
             own, layer = op.friendly_name, _detail(op, "layerType")
             sources = [value.node.friendly_name for value in op.input_values()]
-            if own in ends and layer == "Output":
-                written.setdefault(sources[0], []).extend(ends[own])
-            elif layer not in ("Input", "Const", "Output"):
+            if layer == "Output":
+                written.setdefault(sources[0], []).append(ends[own])
+            elif not names.keys().isdisjoint(sources):
                 op_type = op_types.get(own, layer)
                 # OpenVINO numbers the nodes that it makes with a counter that differs in each process.
                 name = own if own in self._origins else f"{op_type}_{len(nodes)}"

@@ -8,6 +8,7 @@ shows whether anything unusual happened inside the graph.
 A *data* tensor depends on the values of the inputs. All others depend only on their shapes.
 """
 
+import copy
 from pathlib import Path
 
 import msgspec
@@ -23,112 +24,30 @@ from opserve.runtime.graphs.basics.shapes import infer
 from opserve.runtime.graphs.basics.walk import all_nodes, subgraphs
 from opserve.runtime.graphs.fitting.index_checks import check_indices
 
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
 # Only the first input of these ops may be data, since the others set sizes or places.
-_SHAPED = frozenset(
-    [
-        "Expand",
-        "Pad",
-        "ReduceL1",
-        "ReduceL2",
-        "ReduceMax",
-        "ReduceMean",
-        "ReduceMin",
-        "ReduceSum",
-        "ReduceSumSquare",
-        "Reshape",
-        "Resize",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "TopK",
-        "Trilu",
-        "Unsqueeze",
-        "CumSum",
-    ]
+_SHAPED = _ops(
+    "CumSum Expand Pad ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare Reshape "
+    "Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze"
 )
 # These ops compute nothing, or nothing that integers can overflow.
-_EXACT = frozenset(
-    [
-        "Abs",
-        "And",
-        "ArgMax",
-        "ArgMin",
-        "BitwiseAnd",
-        "Cast",
-        "Clip",
-        "Concat",
-        "DepthToSpace",
-        "Equal",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Greater",
-        "GreaterOrEqual",
-        "Identity",
-        "IsNaN",
-        "Less",
-        "LessOrEqual",
-        "Max",
-        "Min",
-        "Neg",
-        "Not",
-        "Or",
-        "Pad",
-        "ReduceMax",
-        "ReduceMin",
-        "Reshape",
-        "Shape",
-        "Size",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "TopK",
-        "Transpose",
-        "Trilu",
-        "Unsqueeze",
-        "Where",
-    ]
+_EXACT = _ops(
+    "Abs And ArgMax ArgMin BitwiseAnd Cast Clip Concat DepthToSpace Equal Expand Flatten Gather "
+    "GatherElements GatherND Greater GreaterOrEqual Identity IsNaN Less LessOrEqual Max Min Neg Not Or "
+    "Pad ReduceMax ReduceMin Reshape Shape Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose "
+    "Trilu Unsqueeze Where"
 )
 _SUMS = frozenset({"Add", "CumSum", "Mul", "ReduceSum", "Sub"})
 # These ops can turn ordinary numbers into NaN or infinity.
 _PARTIAL = frozenset({"Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt"})
-_ON_FLOATS = frozenset(
-    [
-        "AveragePool",
-        "BatchNormalization",
-        "Conv",
-        "ConvTranspose",
-        "Cos",
-        "Einsum",
-        "Elu",
-        "Erf",
-        "Gelu",
-        "Gemm",
-        "GlobalAveragePool",
-        "GlobalMaxPool",
-        "HardSigmoid",
-        "HardSwish",
-        "InstanceNormalization",
-        "LayerNormalization",
-        "LeakyRelu",
-        "LogSoftmax",
-        "MatMul",
-        "MaxPool",
-        "Mish",
-        "PRelu",
-        "Relu",
-        "Sigmoid",
-        "Sin",
-        "Softmax",
-        "Softplus",
-        "Sum",
-        "Tanh",
-    ]
+_ON_FLOATS = _ops(
+    "AveragePool BatchNormalization Conv ConvTranspose Cos Einsum Elu Erf Gelu Gemm GlobalAveragePool "
+    "GlobalMaxPool HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu LogSoftmax "
+    "MatMul MaxPool Mish PRelu Relu Sigmoid Sin Softmax Softplus Sum Tanh"
 )
 _KNOWN = _SHAPED | _EXACT | _SUMS | _PARTIAL | _ON_FLOATS
 
@@ -158,9 +77,7 @@ class _Watcher:
         self._add = self._builder.add
         if self._builder.opset < _OLDEST_OPSET:
             raise InvalidError(f"OpenVINO is not used for models older than opset {_OLDEST_OPSET}")
-        copy = ModelProto()
-        copy.CopyFrom(model)
-        self._types = {name: known.data_type for name, known in infer(copy).items()}
+        self._types = {name: known.data_type for name, known in infer(copy.deepcopy(model)).items()}
         self._values = {
             name: values_of(tensor, path)
             for name, tensor in constants_in(graph).items()

@@ -29,8 +29,7 @@ def build_openvino_plan(
     example: list[Tensor] | None,
 ) -> dict[str, Any]:
     """OpenVINO's tensors have no names, so a task's result goes by the task's own name."""
-    model = Model(key=0, name="", version=0, outputs=tuple(given))
-    engine = OpenVinoEngine(Hosting(model, build), device, True)
+    engine = OpenVinoEngine(Hosting(Model(key=0, name="", version=0), build), device, True)
     nodes = engine.graph.nodes()
     feeds = {tensor.name: tensor.array() for tensor in example or ()}
     with contextlib.suppress(InvalidError):
