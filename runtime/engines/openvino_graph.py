@@ -47,7 +47,9 @@ class CompiledGraph:
 
     def infer(self, feeds: Mapping[str, Array]) -> None:
         # The inputs are copied, because the request would keep them after their memory has been reused.
-        self.request.infer(feeds, share_inputs=False, share_outputs=True)
+        self.request.start_async(feeds, share_inputs=False)
+        # A plain `infer` cannot be cancelled, and on one thread it hides errors and leaves a stale answer.
+        self.request.wait()
         if self._labels:
             self._runs += 1
             self._last_shapes = shapes_of(feeds)

@@ -1,26 +1,27 @@
 """Prepares a model for OpenVINO, which agrees with onnxruntime on ordinary values only.
 
 OpenVINO holds INT64 in 32 bits, turns NaN into a number in ops such as Relu, answers an index beyond a table
-with zeros, and ignores a Squeeze of an axis that is not 1. The engine checks each run's inputs and outputs.
+with zeros, and lets some ops take shapes that do not fit. The engine checks each run's inputs and outputs.
 This module rules out the models for which that cannot be enough, and gives the others an extra output that
 shows whether anything unusual happened inside the graph.
 
 A *data* tensor depends on the values of the inputs. All others depend only on their shapes.
 """
 
+import contextlib
 import copy
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, version_converter
 
 from opserve.runtime.core.copies import DOUBTS, INDEX_CHECKS, INDEX_FLAGS, IndexChecks
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.graphs.basics.builder import Builder
-from opserve.runtime.graphs.basics.constants import constants_in, input_at, values_of
+from opserve.runtime.graphs.basics.constants import constants_in, input_at, setting, values_of
 from opserve.runtime.graphs.basics.functions import inline_if_they_use
-from opserve.runtime.graphs.basics.shapes import infer
+from opserve.runtime.graphs.basics.shapes import Known, infer
 from opserve.runtime.graphs.basics.walk import all_nodes, subgraphs
 from opserve.runtime.graphs.fitting.index_checks import check_indices
 
@@ -45,15 +46,23 @@ _SUMS = frozenset({"Add", "CumSum", "Mul", "ReduceSum", "Sub"})
 # These ops can turn ordinary numbers into NaN or infinity.
 _PARTIAL = frozenset({"Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt"})
 _ON_FLOATS = _ops(
-    "AveragePool BatchNormalization Conv ConvTranspose Cos Einsum Elu Erf Gelu Gemm GlobalAveragePool "
+    "AveragePool BatchNormalization Conv ConvTranspose Cos Elu Erf Gelu Gemm GlobalAveragePool "
     "GlobalMaxPool HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu LogSoftmax "
     "MatMul MaxPool Mish PRelu Relu Sigmoid Sin Softmax Softplus Sum Tanh"
 )
+# The axis of the first input that must match the op's weights.
+_WEIGHTED_AXES = {
+    "MatMul": -1,
+    "Gemm": -1,
+    "LayerNormalization": -1,
+    "BatchNormalization": 1,
+    "InstanceNormalization": 1,
+}
 _KNOWN = _SHAPED | _EXACT | _SUMS | _PARTIAL | _ON_FLOATS
 
 _INTEGERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.INT8, TensorProto.UINT8)
 _TYPES = (TensorProto.FLOAT, TensorProto.BOOL, *_INTEGERS)
-_OLDEST_OPSET = 11
+_OLDEST_OPSET, _INFERRING_OPSET = 11, 17
 # The product of two integers below this is exact even in FP32, in which OpenVINO computes some of them.
 _INTEGER_LIMIT = 4096
 _FLOAT_LIMIT = 1e30
@@ -77,7 +86,9 @@ class _Watcher:
         self._add = self._builder.add
         if self._builder.opset < _OLDEST_OPSET:
             raise InvalidError(f"OpenVINO is not used for models older than opset {_OLDEST_OPSET}")
-        self._types = {name: known.data_type for name, known in infer(copy.deepcopy(model)).items()}
+        inferred = _infer(model, self._builder.opset)
+        self._types = {name: known.data_type for name, known in inferred.items()}
+        self._shapes = {name: known.shape for name, known in inferred.items() if known.shape}
         self._values = {
             name: values_of(tensor, path)
             for name, tensor in constants_in(graph).items()
@@ -109,7 +120,12 @@ class _Watcher:
             self._visit_integers(node)
         elif self._may_leave_the_numbers(node):
             self._watch(result, "ReduceL1", _FLOAT_LIMIT)
-        if op == "Squeeze":
+        self._check_constants(node)
+        if op in _WEIGHTED_AXES:
+            self._check_width(node)
+        elif op in ("Conv", "MaxPool", "AveragePool"):
+            self._watch_window(node)
+        elif op == "Squeeze":
             self._watch_squeezed_axes(node)
 
     def finish(self) -> None:
@@ -119,8 +135,9 @@ class _Watcher:
         if check_indices(self._model, self._path):
             text = next(each.value for each in self._model.metadata_props if each.key == INDEX_CHECKS)
             checks = msgspec.json.decode(text, type=IndexChecks)
-            # OpenVINO would drop a stop whose result nothing reads.
-            self._doubts += checks.stops
+            # OpenVINO optimizes the failing Reshape away. The size that it asks for is 1 if all is well.
+            for size in [node.input[1] for node in graph.node if node.name in checks.stops]:
+                self._watch(self._as_float(size), "ReduceMax", 2)
             if checks.flags:
                 ends = [len(checks.flags)]
                 self._doubts.append(
@@ -150,18 +167,30 @@ class _Watcher:
                 self._watch(self._add("Abs", self._as_float(name)), "ReduceMax", _INTEGER_LIMIT)
         elif op not in _EXACT or (op in ("Abs", "Neg") and not is_wide):
             raise _unknown(f"{op} on integers")
-        elif op == "Cast" and (source := self._types.get(node.input[0])) not in (result, TensorProto.BOOL):
-            if source == TensorProto.FLOAT or not is_wide:
+        elif op == "Cast":
+            lossless = (result, TensorProto.BOOL, *(_INTEGERS if is_wide else ()))
+            if self._types.get(node.input[0]) not in lossless:
                 raise _unknown("Cast to integers that may not hold the value")
-        elif any(
-            np.abs(self._values.get(name, 0)).max(initial=0) >= 1 << 24 for name in self._operands(node)
-        ):
-            raise _unknown(f"{op} on integers of more than 24 bits")
 
-    def _operands(self, node: NodeProto) -> list[str]:
-        return (
-            [] if node.op_type in _SHAPED - {"Pad"} else [each for each in node.input if each in self._values]
-        )
+    def _check_constants(self, node: NodeProto) -> None:
+        """The sizes and places that an op takes may be huge, as the end of a Slice often is."""
+        for name in () if node.op_type in _SHAPED - {"Pad"} else node.input:
+            values = self._values.get(name)
+            if values is not None and values.dtype.kind == "i" and (np.abs(values * 1.0) >= 1 << 24).any():
+                raise _unknown(f"{node.op_type} on integers of more than 24 bits")
+
+    def _check_width(self, node: NodeProto) -> None:
+        """OpenVINO does not check that data is as wide as the weights, and may read past its end."""
+        data = [name for name in node.input[:2] if name in self._data]
+        if len(data) == 2 and node.op_type == "MatMul":
+            return
+        if data == node.input[:1]:
+            axis = 0 if setting(node, "transA") else _WEIGHTED_AXES[node.op_type]
+        else:
+            axis = -1 if setting(node, "transB") else -2
+        shape = self._shapes.get(data[0], ()) if len(data) == 1 else ()
+        if not (-len(shape) <= axis < len(shape) and shape[axis] > 0):
+            raise _unknown(f"{node.op_type} on data of a variable width")
 
     def _note_sign(self, node: NodeProto) -> None:
         """Follows signs far enough to see that a layer normalization cannot divide by zero."""
@@ -204,12 +233,36 @@ class _Watcher:
             sizes = self._as_float(self._add("Gather", self._add("Shape", node.input[0]), axes))
             self._watch(sizes, "ReduceMax", 2)
 
+    def _watch_window(self, node: NodeProto) -> None:
+        """OpenVINO gives an empty result where data is smaller than the kernel. onnxruntime refuses that."""
+        lists = {each.name: np.array(each.ints) for each in node.attribute}
+        kernel = lists.get("kernel_shape", np.array(self._shapes.get(input_at(node, 1), ())[2:]))
+        if not (kernel.size and (kernel > 0).all()):
+            raise _unknown(f"{node.op_type} with a kernel of a variable size")
+        pads = lists["pads"].reshape(2, -1).sum(0) if "pads" in lists else 0
+        least = (kernel - 1) * lists.get("dilations", 1) + 1 - pads
+        if (least > np.maximum(self._shapes.get(node.input[0], (0, 0, 0))[2:], 1)).any():
+            axes = self._builder.constant(np.arange(2, 2 + kernel.size))
+            sizes = self._as_float(self._add("Gather", self._add("Shape", node.input[0]), axes))
+            self._watch(
+                self._add("Sub", self._builder.constant(least.astype(np.float32)), sizes), "ReduceMax", 1
+            )
+
     def _watch(self, tensor: str, reduction: str, limit: float) -> None:
         size = self._add(reduction, tensor, keepdims=0)
         self._doubts.append(self._add("Div", size, self._builder.constant(np.array(limit, np.float32))))
 
     def _as_float(self, tensor: str) -> str:
         return self._add("Cast", tensor, to=TensorProto.FLOAT)
+
+
+def _infer(model: ModelProto, opset: int) -> dict[str, Known]:
+    """Shape inference follows computed sizes through a Reshape only in newer opsets."""
+    known = infer(light := copy.deepcopy(model))
+    if opset < _INFERRING_OPSET:
+        with contextlib.suppress(RuntimeError, version_converter.ConvertError):
+            known |= infer(version_converter.convert_version(light, _INFERRING_OPSET))
+    return known
 
 
 def _unknown(what: str) -> InvalidError:

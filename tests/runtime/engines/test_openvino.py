@@ -100,6 +100,16 @@ DIFFERENCES = {
         [[1.0], [2.0]],
         [[[1.0, 2.0]]],
     ),
+    "data smaller than the kernel": (
+        on_floats(
+            "u = Unsqueeze(x, one) c = Conv(u, w) y = ReduceSum<keepdims=0>(c, two)",
+            w=floats(1, 1, 3),
+            one=ONE,
+            two=ONE + 1,
+        ),
+        [[1.0, 2.0, 3.0]],
+        [[[1.0, 2.0]]],
+    ),
     "shapes that do not fit": (on_floats("y = MatMul(x, x)"), [[2.0]], [[[1.0, 2.0]]]),
 }
 
@@ -134,6 +144,7 @@ def test_answers_and_refusals_are_those_of_onnxruntime(case, tmp_path, left_to_o
         (on_floats("i = Cast<to=7>(x) y = Cast<to=1>(i)"), "Cast to integers"),
         (on_integers("y = Equal(x, large)", "bool[?, ?]", large=np.int64(2**32)), "more than 24 bits"),
         (on_integers("y = Tile(table, x)", "float[?, ?]", table=TABLE), "depend on an input's values"),
+        (on_floats("y = MatMul(x, table)", table=TABLE), "variable width"),
         (on_floats("y = Acos(x)"), "Acos"),
         (models.divide(), "Div on integers"),
         (models.spin(), "Loop"),
@@ -142,7 +153,7 @@ def test_answers_and_refusals_are_those_of_onnxruntime(case, tmp_path, left_to_o
 )
 def test_a_model_that_cannot_be_guarded_is_ruled_out(model, reason, tmp_path):
     with pytest.raises(InvalidError, match=reason):
-        build_of(model, tmp_path)
+        engine_of(model, tmp_path)
 
 
 def test_a_spelled_out_layer_normalization_needs_no_guard(tmp_path):
@@ -182,7 +193,7 @@ def test_a_run_can_be_stopped_and_the_next_one_is_right(tmp_path, left_to_onnxru
     engine, stop = engine_of(model, tmp_path), StopSignal()
     (timer := threading.Timer(0.1, stop.set)).start()
     with pytest.raises(InvalidError, match="stopped"):
-        engine.run({"x": floats(20_000, 4)}, (), stop)
+        engine.run({"x": floats(5000, 4)}, (), stop)
     timer.join()
     feeds = {"x": floats(2, 4)}
     assert_close(engine.run(feeds, (), StopSignal()), reference(model, feeds), 1e-3)
@@ -213,7 +224,8 @@ from opserve.runtime.graphs.tuning.kind import all_kinds
 all_kinds()
 assert "openvino" not in sys.modules
 sys.addaudithook(refuse)
-engine = new_engine(Hosting(Model(key=1, name="m", version=1), Build(sys.argv[1], engine="openvino")), Device(), True)
+build = Build(sys.argv[1], engine="openvino")
+engine = new_engine(Hosting(Model(key=1, name="m", version=1), build), Device(), True)
 assert engine.run({"x": np.ones((1, 4), np.float32)})["y"].shape == (1, 3)
 assert "openvino" in sys.modules and not attempts, attempts
 """
