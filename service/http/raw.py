@@ -9,6 +9,9 @@ from opserve.service.http import compression
 from opserve.service.http.exchange import JSON, Exchange, Reply
 from opserve.service.protocol.request import InferRequest
 
+# A tiny body can inflate a thousandfold, and several are inflated at once.
+_MAX_INFLATED_BYTES = 64 << 20
+
 
 class RawExchange(Exchange):
     """A subclass implements `read` and `write`. Both may run on a thread."""
@@ -29,7 +32,8 @@ class RawExchange(Exchange):
 
     def take_body(self) -> Buffer:
         body, self._body, head = self._body, b"", self._head
-        return compression.inflate(body, head.request_coding, head.max_bytes) if head.request_coding else body
+        limit = min(head.max_bytes, _MAX_INFLATED_BYTES)
+        return compression.inflate(body, head.request_coding, limit) if head.request_coding else body
 
     def decode(self, model: Model | None) -> InferRequest:
         assert self._binder is not None
