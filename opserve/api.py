@@ -75,9 +75,12 @@ class Runtime(_BaseRuntime):
         """Every version that serves, by name and then by number."""
         return _wait(self._thread.submit(self._embedded.models))
 
-    def remove(self, name: str, *, version: int | None = None) -> None:
-        """Removes all versions, or the one given, also from the store. Calls in flight are still answered."""
-        _wait(self._thread.submit(self._embedded.remove, name, version))
+    def remove(self, name: str, *, version: int | None = None, force: bool = False) -> None:
+        """Removes all versions, or the one given, also from the store. Calls in flight are still answered.
+
+        Without `force`, a version that a pipeline or a rollout needs raises ConflictError.
+        """
+        _wait(self._thread.submit(self._embedded.remove, name, version, force))
 
     def close(self) -> None:
         """Ends the workers. Calls in flight, and all later ones, raise ClosedError."""
@@ -124,9 +127,12 @@ class AsyncRuntime(_BaseRuntime):
         """Every version that serves, by name and then by number."""
         return await asyncio.wrap_future(self._thread.submit(self._embedded.models))
 
-    async def remove(self, name: str, *, version: int | None = None) -> None:
-        """Removes all versions, or the one given, also from the store. Calls in flight are still answered."""
-        await asyncio.wrap_future(self._thread.submit(self._embedded.remove, name, version))
+    async def remove(self, name: str, *, version: int | None = None, force: bool = False) -> None:
+        """Removes all versions, or the one given, also from the store. Calls in flight are still answered.
+
+        Without `force`, a version that a pipeline or a rollout needs raises ConflictError.
+        """
+        await asyncio.wrap_future(self._thread.submit(self._embedded.remove, name, version, force))
 
     async def close(self) -> None:
         """Ends the workers. Calls in flight, and all later ones, raise ClosedError."""

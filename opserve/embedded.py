@@ -43,7 +43,7 @@ class Embedded:
         await self.start()
         async with self._supervisor.scratch.temporary() as folder:
             await asyncio.to_thread(_copy_as_one_file, source, folder / "upload")
-            return describe((await self._supervisor.upload(name, None, folder / "upload")).base)
+            return describe((await self._supervisor.uploads.add(name, None, folder / "upload")).base)
 
     async def infer(
         self,
@@ -69,9 +69,9 @@ class Embedded:
         await self.start()
         return [describe(entry.loaded.base) for entry in self._supervisor.registry if entry.loaded]
 
-    async def remove(self, name: str, version: int | None) -> None:
+    async def remove(self, name: str, version: int | None, force: bool) -> None:
         await self.start()
-        await self._supervisor.delete(name, _checked_version(version))
+        await self._supervisor.uploads.delete(name, _checked_version(version), force)
 
     async def _start(self) -> None:
         supervisor = self._supervisor
@@ -88,13 +88,17 @@ class Embedded:
         if not hasattr(inputs, "items"):
             raise errors.InvalidError(f"inputs are a dict by input name, not a {type(inputs).__name__}")
         supervisor = self._supervisor
-        binder = supervisor.executor.catalog.get((name, version)) if supervisor.has_started.is_set() else None
+        binder = (
+            supervisor.executor.catalog.choose((name, version)) if supervisor.has_started.is_set() else None
+        )
         if binder is None:
             await self.describe(name, version)  # It waits for the model, or raises why there is none.
-            binder = supervisor.executor.catalog.find(name, version)
+            binder = supervisor.executor.catalog.resolve(name, version)
         tensors = [to_tensor(binder.input_spec(each), value) for each, value in inputs.items()]
         wanted = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        answer = await supervisor.executor.infer(name, version, tensors, wanted, DEFAULT_OPTIONS)
+        answer = await supervisor.executor.answer(
+            binder, version is not None, tensors, wanted, DEFAULT_OPTIONS
+        )
         # An output is a view of a reply or of shared memory, which the worker needs back.
         return {each.name: each.array().copy() for each in answer.outputs}
 

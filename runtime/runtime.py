@@ -30,6 +30,7 @@ from opserve.runtime.lifecycle.exports import Exports
 from opserve.runtime.lifecycle.health import Health
 from opserve.runtime.lifecycle.loading import Loader
 from opserve.runtime.lifecycle.registry import Registry
+from opserve.runtime.lifecycle.rollouts import Rollouts
 from opserve.runtime.lifecycle.settings import SettingsEditor
 from opserve.runtime.lifecycle.sources.folders import FolderSource
 from opserve.runtime.lifecycle.sources.store import StoreSource
@@ -155,6 +156,7 @@ class Supervisor:
         self._folder_source = folder_source = FolderSource(paths, registry, loader, store_source, scratch)
 
         self.control = ModelControl(registry, store_source, folder_source)
+        self.rollouts = Rollouts(store, store_source, registry)
         self.uploads = Uploads(store, store_source, registry, loader, pool, scratch)
         self.variants = Variants(
             self.uploads, loader, sandbox, self._new_sandbox(1, _QUANTIZE_SECONDS), scratch
@@ -167,7 +169,7 @@ class Supervisor:
             registry, [each.device for each in self.devices], pool, sandbox, blocking_sandbox
         )
 
-        for part in (registry, store_source, folder_source, self._background):
+        for part in (self.executor.shadows, registry, store_source, folder_source, self._background):
             defer(part.stop)
         folder_source.claim()
         await store.check_format()
@@ -206,12 +208,6 @@ class Supervisor:
         """Raises why the version could not answer a request now."""
         is_unknown = not self.registry.entries(name := self.registry.spelled(name))
         self.health.check(await self.find(name, number, wait=is_unknown and self._store_looks.take()))
-
-    async def upload(self, name: str, number: int | None, file: Path) -> Version:
-        return await self.uploads.add(name, number, file)
-
-    async def delete(self, name: str, number: int | None) -> list[int]:
-        return await self.uploads.delete(self.registry.spelled(name), number)
 
     def unserved_files(self) -> list[Notice]:
         return self._folder_source.unserved()

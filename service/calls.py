@@ -6,6 +6,7 @@ from opserve.runtime.core.calls import CatalogCalls
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.request import Answer, Options
 from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.core.traffic import Traffic
 from opserve.runtime.serving.pool import PoolSettings
 from opserve.service.metrics.totals import Handover
 from opserve.service.settings import Settings
@@ -15,7 +16,12 @@ class FollowerCalls(CatalogCalls, Protocol):
     """The supervisor calls these in a follower."""
 
     async def start(
-        self, settings: Settings, pool_settings: PoolSettings, models: list[Model], supervisor_address: str
+        self,
+        settings: Settings,
+        pool_settings: PoolSettings,
+        models: list[Model],
+        traffic: dict[str, Traffic],
+        supervisor_address: str,
     ) -> None:
         """Begins to serve these models on the sockets that the follower inherited."""
 

@@ -80,7 +80,7 @@ class Call(Generic[R]):
 
     def resolve(self) -> bool:
         """Chooses the version that answers, if the catalog has one. A request makes this choice only once."""
-        binder = self._binder = self.dataplane.executor.catalog.get(self.target)
+        binder = self._binder = self.dataplane.executor.catalog.choose(self.target)
         if binder is not None:
             self.subject = binder.model
         return binder is not None
@@ -124,7 +124,10 @@ class Call(Generic[R]):
             return self._fail(answer)
         assert self._request is not None
         if answer.answered_by:
-            self.subject = answer.answered_by
+            self.subject = subject = answer.answered_by
+            self._binder = (
+                self.dataplane.executor.catalog.get((subject.name, subject.version)) or self._binder
+            )
         answered, size_bytes = monotonic(), 0
         for each in answer.outputs:
             size_bytes += len(each.data)

@@ -13,6 +13,7 @@ from opserve.runtime.core.background import Background
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.request import Answer, Options
 from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.core.traffic import Traffic
 from opserve.runtime.ipc.peer import Peer
 from opserve.runtime.serving.executor import Executor
 from opserve.runtime.serving.pool import Pool, PoolSettings
@@ -48,11 +49,18 @@ class Follower(FollowerCalls):
         await self._supervisor.closed.wait()
 
     async def start(
-        self, settings: Settings, pool_settings: PoolSettings, models: list[Model], supervisor_address: str
+        self,
+        settings: Settings,
+        pool_settings: PoolSettings,
+        models: list[Model],
+        traffic: dict[str, Traffic],
+        supervisor_address: str,
     ) -> None:
         logs.configure(settings.log_format)
         self._executor = Executor(Pool(pool_settings, self._ledger.ran), self._ledger.stepped, self._forward)
         self._executor.pool.quarantined = lambda key: self._supervisor.notify(LeaderCalls.quarantine, key)
+        for name, each in traffic.items():
+            self._executor.catalog.route(name, each)
         for model in models:
             self._executor.publish(model)
         self._reporter = Reporter(settings.access_log)
@@ -70,6 +78,9 @@ class Follower(FollowerCalls):
     async def publish(self, model: Model) -> None:
         self._executor.publish(model)
 
+    async def route(self, routing: tuple[str, Traffic]) -> None:
+        self._executor.catalog.route(*routing)
+
     async def withdraw(self, key: int) -> None:
         self._executor.catalog.remove(key)
 
@@ -80,7 +91,7 @@ class Follower(FollowerCalls):
         self._executor.pool.quarantine(key)
 
     async def hand_over(self) -> Handover:
-        return Handover(self._ledger.take(), self._executor.pool.read_queues())
+        return Handover(self._ledger.take(), self._executor.pool.read_queues(), self._executor.shadows.take())
 
     async def drain(self) -> None:
         self._stop.set()

@@ -116,7 +116,12 @@ class Followers(LeaderCalls):
         models = supervisor.registry.add_follower(peer)
         try:
             answer = peer.call(
-                FollowerCalls.start, self._settings, supervisor.pool.settings, models, self._address
+                FollowerCalls.start,
+                self._settings,
+                supervisor.pool.settings,
+                models,
+                supervisor.catalog.traffic,
+                self._address,
             )
             await answer_of(answer, lambda: [child.pid], START_LIMITS)
         except BaseException:

@@ -146,6 +146,42 @@ def overview() -> list[Any]:
         ),
         lines("Device memory", "bytes", {on_device: f"opserve_device_memory_bytes{{{DEVICE}}}"}),
         lines("GPU utilization", "percentunit", {on_device: f"opserve_device_utilization_ratio{{{DEVICE}}}"}),
+        *rollouts(),
+    ]
+
+
+def rollouts() -> list[Any]:
+    named, by = "{{model}} v{{version}}", "model, version"
+    seconds = rate("opserve_shadow_run_seconds_total", MODEL, f"{by}, side")
+    compared = rate("opserve_shadow_requests_total", f'{MODEL}, result="compared"', by)
+    return [
+        lines(
+            "Traffic shares",
+            "percentunit",
+            {named: f"avg by ({by}) (opserve_traffic_ratio{{{MODEL}}})"},
+            "Each version's share of the requests that name no version.",
+        ),
+        lines(
+            "Shadow: difference",
+            "percentunit",
+            {
+                f"{named} error": f"max by ({by}) (opserve_shadow_error_ratio{{{MODEL}}})",
+                f"{named} other top-1": f"1 - min by ({by}) (opserve_shadow_top1_agreement_ratio{{{MODEL}}})",
+            },
+            "How far the shadow's answers are from those that callers got, on the worst replica.",
+        ),
+        lines(
+            "Shadow: run time",
+            "s",
+            {f"{named} {{{{side}}}}": f"{seconds} / ignoring (side) group_left () ({compared} > 0)"},
+            "Means over the compared requests. The shadow runs each alone; the serving version, in batches.",
+        ),
+        stacked(
+            "Shadow: requests",
+            "reqps",
+            {f"{named} {{{{result}}}}": rate("opserve_shadow_requests_total", MODEL, f"{by}, result")},
+            "Shadow runs are dropped first under load.",
+        ),
     ]
 
 

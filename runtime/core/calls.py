@@ -6,6 +6,7 @@ from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSetting
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.traces import RunTrace
+from opserve.runtime.core.traffic import Traffic
 
 
 class WorkerCalls(Protocol):
@@ -51,6 +52,9 @@ class CatalogCalls(Protocol):
 
     async def publish(self, model: Model) -> None:
         """Adds a version, or replaces it."""
+
+    async def route(self, routing: tuple[str, Traffic]) -> None:
+        """Sets the traffic of the model with this name."""
 
     async def withdraw(self, key: int) -> None:
         """Keeps new requests from reaching a version."""

@@ -44,7 +44,7 @@ class State(msgspec.Struct, frozen=True):
 
 
 class PipelineStep(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Both maps go from the model's tensor names to the pipeline's. No version means the newest."""
+    """Both maps go from the model's tensor names to the pipeline's. No version follows the traffic."""
 
     model: str
     inputs: dict[str, str]

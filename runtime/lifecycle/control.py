@@ -22,7 +22,8 @@ class ModelControl:
         if name not in self._folder_source and config_json is None and not files:
             await self._store_source.reload(name)
             if self._registry.origin(name) == "store":
-                self._registry.loaded(name)  # This raises if no version has loaded.
+                if not self._registry.serving(name):
+                    self._registry.loaded(name)  # This raises why no version has loaded.
                 return
         await self._folder_source.load(name, config_json, files)
 

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Sequence
 
-from opserve.runtime.core.errors import ShortageError
+from opserve.runtime.core.errors import NotFoundError, ShortageError
 from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.lifecycle.devices import DeviceWorkers
 from opserve.runtime.lifecycle.registry import Registry
 from opserve.runtime.lifecycle.version import Version
+from opserve.runtime.serving.pipelines import missing_step
 
 # For how long the server tries to recover by itself before it asks to be restarted.
 _RECOVERY_SECONDS = 30.0
@@ -39,6 +40,8 @@ class Health:
 
     def check(self, version: Version) -> None:
         """Raises if a loaded version, or a step of its pipeline, could not answer a request now."""
+        if reason := missing_step(version.base, self._registry.catalog):
+            raise NotFoundError(reason)
         self._check(version)
         for step in version.base.pipeline.steps if version.base.pipeline else ():
             self._check(self._registry.loaded(step.model, step.version))

@@ -17,11 +17,13 @@ from opserve.runtime.core.calls import CatalogCalls
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.names import spelled
 from opserve.runtime.core.readings import VersionReading
+from opserve.runtime.core.traffic import DEFAULT_TRAFFIC, Traffic
 from opserve.runtime.ipc.peer import Peer
 from opserve.runtime.lifecycle.loading import Loader
 from opserve.runtime.lifecycle.version import Draft, Origin, Version
-from opserve.runtime.serving.catalog import unknown
+from opserve.runtime.serving.catalog import Catalog, unknown
 from opserve.runtime.serving.executor import Executor
+from opserve.runtime.serving.pipelines import missing_step
 
 T = TypeVar("T")
 
@@ -37,6 +39,7 @@ class Entry:
     name: str
     number: int
     origin: Origin
+    catalog: Catalog
     # This stays set while a replacement loads, and also if the replacement fails.
     loaded: Version | None = None
     is_loading: bool = False
@@ -45,16 +48,27 @@ class Entry:
     tried_in_generation: int = -1
 
     @property
+    def missing_step(self) -> str | None:
+        """Why a loaded pipeline cannot run, if one of its steps is gone."""
+        return missing_step(self.loaded.base, self.catalog) if self.loaded else None
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.loaded) and not self.missing_step
+
+    @property
     def state(self) -> str:
-        return "READY" if self.loaded else "LOADING" if self.is_loading else "UNAVAILABLE"
+        return "READY" if self.is_ready else "LOADING" if self.is_loading else "UNAVAILABLE"
 
     @property
     def reason(self) -> str:
-        return str(self.failure or ("" if self.loaded or self.is_loading else "unloaded"))
+        return str(
+            self.failure or self.missing_step or ("" if self.loaded or self.is_loading else "unloaded")
+        )
 
     def read(self) -> VersionReading:
         opened = self.loaded.opened if self.loaded else {}
-        return VersionReading(self.name, self.number, bool(self.loaded), opened)
+        return VersionReading(self.name, self.number, self.is_ready, opened)
 
 
 class Registry:
@@ -63,8 +77,10 @@ class Registry:
     def __init__(self, executor: Executor, loader: Loader) -> None:
         # The versions that serve, and those that still finish their last requests.
         self.by_key: dict[int, Version] = {}
-        # How many versions have been published. A pipeline that lacked a step is retried when this grows.
+        # This grows with each change to the catalog that may give a waiting pipeline its step.
         self.generation = 0
+        self.catalog = executor.catalog
+        self._traffic: dict[str, Traffic] = {}
         self._entries: dict[str, dict[int, Entry]] = {}
         self._unloaded: set[str] = set()
         self._followers: set[Peer[CatalogCalls]] = set()
@@ -95,14 +111,22 @@ class Registry:
     def serving(self, name: str) -> list[Version]:
         return [entry.loaded for entry in self.entries(name).values() if entry.loaded]
 
+    def traffic(self, name: str) -> Traffic:
+        return self._traffic.get(name, DEFAULT_TRAFFIC)
+
     def is_loading(self, name: str) -> bool:
         return any(entry.is_loading for entry in self.entries(name).values())
 
     def loaded(self, name: str, number: int | None = None) -> Version:
         """Returns the version that serves, or raises why none does."""
-        if binder := self._executor.catalog.get((name, number)):
+        if binder := self.catalog.get((name, number)):
             return self.by_key[binder.model.key]
         entries = self.entries(name)
+        if number is None and self.serving(name):
+            # The versions that serve are held, so the reason lies with those that have a weight.
+            entries = {each: entries[each] for each in self.traffic(name).weighted if each in entries}
+            if not entries:
+                raise self.catalog.why_missing(name, None)
         entry = entries.get(max(entries, default=0) if number is None else number)
         if entry is None:
             raise unknown(name, number if entries else None)
@@ -125,7 +149,9 @@ class Registry:
 
     def expect(self, name: str, number: int, origin: Origin) -> Entry:
         """Lists a version as loading, so that requests wait for it and no other source takes its name."""
-        entry = self._entries.setdefault(name, {}).setdefault(number, Entry(name, number, origin))
+        entry = self._entries.setdefault(name, {}).setdefault(
+            number, Entry(name, number, origin, self.catalog)
+        )
         if not entry.is_loading:
             entry.is_loading, entry.tried_in_generation = True, self.generation
         return entry
@@ -190,6 +216,13 @@ class Registry:
             self._executor.publish(model := version.model)
             await _wait_briefly(self._tell_followers(CatalogCalls.publish, model))
 
+    async def route(self, name: str, traffic: Traffic) -> None:
+        """Sets a model's traffic. Returns once every HTTP process follows it."""
+        self._traffic.pop(name, None)
+        if traffic != DEFAULT_TRAFFIC:
+            self._traffic[name] = traffic
+        await _wait_briefly(self._reroute(name))
+
     async def swap_build(self, version: Version, device: str, build: Build) -> None:
         """Makes a device run the version with another build. If the build cannot open, the old one stays."""
         async with self.lock(version.base.name):
@@ -220,7 +253,7 @@ class Registry:
     def add_follower(self, follower: Peer[CatalogCalls]) -> list[Model]:
         """Returns the models that serve now. The follower is told of every later change."""
         self._followers.add(follower)
-        return list(self._executor.catalog)
+        return list(self.catalog)
 
     def remove_follower(self, follower: Peer[CatalogCalls]) -> None:
         self._followers.discard(follower)
@@ -229,7 +262,7 @@ class Registry:
         await self._background.stop()
 
     def _serves(self, version: Version) -> bool:
-        return self._executor.catalog.by_key(version.base.key) is not None
+        return self.catalog.by_key(version.base.key) is not None
 
     def _publish(self, version: Version) -> list[asyncio.Future[Any]]:
         """Does not wait, so a cancellation cannot leave it half done. Returns the followers' answers."""
@@ -239,16 +272,27 @@ class Registry:
         self.by_key[model.key] = version
         self.generation += 1
         self._executor.publish(model)
-        told = self._tell_followers(CatalogCalls.publish, model)
+        told = self._tell_followers(CatalogCalls.publish, model) + self._reroute(model.name)
         log.info("serving %s", model.title)
         if replaced:
             self._background.start(self._retire(replaced))
         return told
 
+    def _reroute(self, name: str) -> list[asyncio.Future[Any]]:
+        """Until a weighted version has loaded on this replica, those that answered before go on answering."""
+        traffic, shares = self.traffic(name), self.catalog.shares(name)
+        if shares and traffic.weighted and {*traffic.weighted}.isdisjoint(self.catalog.versions(name)):
+            traffic = msgspec.structs.replace(traffic, weights=shares)
+        if traffic == self.catalog.traffic.get(name, DEFAULT_TRAFFIC):
+            return []
+        self.generation += 1
+        self.catalog.route(name, traffic)
+        return self._tell_followers(CatalogCalls.route, (name, traffic))
+
     async def _withdraw(self, entry: Entry) -> None:
         version, entry.loaded, entry.is_loading, entry.failure = entry.loaded, None, False, None
         if version:
-            self._executor.catalog.remove(version.base.key)
+            self.catalog.remove(version.base.key)
             self._background.start(self._retire(version))
             await _wait_briefly(self._tell_followers(CatalogCalls.withdraw, version.base.key))
             log.info("no longer serving %s", version.base.title)

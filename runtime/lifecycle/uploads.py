@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.lifecycle.exports import own_files, pack
 from opserve.runtime.lifecycle.loading import Loader
 from opserve.runtime.lifecycle.registry import Registry
+from opserve.runtime.lifecycle.rollouts import Rollouts
 from opserve.runtime.lifecycle.sources.store import StoreSource
 from opserve.runtime.lifecycle.version import Draft, Version
 from opserve.runtime.serving.catalog import unknown
@@ -38,6 +40,7 @@ class Uploads:
     ) -> None:
         self._store, self._store_source, self._registry = store, store_source, registry
         self._loader, self._pool, self._scratch = loader, pool, scratch
+        self._rollouts = Rollouts(store, store_source, registry)
 
     def writable(self, name: str) -> str:
         """Returns the spelling under which an upload of this name is stored, or raises why none can be."""
@@ -51,28 +54,37 @@ class Uploads:
         return name
 
     async def add(
-        self, name: str, number: int | None, file: Path, parent: Version | None = None, depth: int = 0
+        self,
+        name: str,
+        number: int | None,
+        file: Path,
+        parent: Version | None = None,
+        depth: int = 0,
+        promote: bool = True,
     ) -> Version:
         """Returns once the model in `file` is stored and serving.
 
-        The version inherits the settings of `parent`, or else those of the newest version. `depth` counts the
-        exported pipelines that the file lies within.
+        The version inherits the settings of `parent`, or else those of the default version. `depth` counts
+        the exported pipelines that the file lies within. Without `promote`, the version is held.
         """
         if number == 0:
             raise errors.InvalidError("an upload's version is a whole number from 1 up")
         name = self.writable(name)
+        if not promote:
+            # A hold keeps the version that serves now, which another replica may just have stored.
+            await self._store_source.look_up(name)
         async with self._scratch.temporary() as folder:
             bundle = await self._loader.unpack(file, folder)
             await asyncio.to_thread(uploaded.check, bundle)
             if bundle.manifest.members:
-                pipeline_alone = await self._add_members(bundle, folder, depth)
-                return await self.add(name, number, pipeline_alone, parent, depth)
+                pipeline_alone = await self._add_members(bundle, folder, depth, promote)
+                return await self.add(name, number, pipeline_alone, parent, depth, promote)
             try:
-                return await self._store_and_serve(name, number, file, folder, bundle, parent)
+                return await self._store_and_serve(name, number, file, folder, bundle, parent, promote)
             except errors.NotFoundError as error:
                 raise _missing_step(error) from None
 
-    async def define_pipeline(self, name: str, pipeline: Pipeline) -> Version:
+    async def define_pipeline(self, name: str, pipeline: Pipeline, promote: bool = True) -> Version:
         name = self.writable(name)
         steps = tuple(
             msgspec.structs.replace(step, model=self._registry.spelled(step.model)) for step in pipeline.steps
@@ -88,13 +100,22 @@ class Uploads:
                 self._pool.pinned(model, step.device)
         async with self._scratch.temporary() as folder:
             manifest = Manifest(pipeline=Pipeline(steps, pipeline.outputs))
-            return await self.add(name, None, await asyncio.to_thread(pack, {}, manifest, folder))
+            file = await asyncio.to_thread(pack, {}, manifest, folder)
+            return await self.add(name, None, file, promote=promote)
 
-    async def delete(self, name: str, number: int | None) -> list[int]:
-        """Deletes one version, or all, from the store and from service. Returns their numbers."""
+    async def delete(self, name: str, number: int | None, force: bool = False) -> list[int]:
+        """Deletes one version, or all, from the store and from service. Returns their numbers.
+
+        Without `force`, a version that the weights or a pipeline need is refused.
+        """
+        name = self._registry.spelled(name)
+        if not force:
+            await self._store_source.catch_up()
         async with self._registry.lock(name):
             if self._registry.origin(name) == "path":
                 self.writable(name)
+            if not force:
+                await self._rollouts.check_unneeded(name, number)
             listed = (await self._store.listing()).get(name, {})
             entries, deleted = self._registry.entries(name), []
             for each in sorted(listed.keys() | entries.keys()):
@@ -102,14 +123,33 @@ class Uploads:
                     if (each in listed and await self._store.delete(name, each)) or each in entries:
                         deleted.append(each)
                     await self._registry.remove(name, [each])
+            if listed:
+                left = (each for each in sorted(listed, reverse=True) if each not in deleted)
+                await self._rollouts.after_deletion(name, deleted, await self._is_any_stored(name, left))
         if not deleted:
             raise unknown(name, number if entries else None)
         return deleted
 
+    async def _is_any_stored(self, name: str, numbers: Iterable[int]) -> bool:
+        for number in numbers:
+            if number in self._registry.entries(name):
+                return True
+            if (record := await self._store.record(name, number)) and record.blob:
+                return True
+        return False
+
     async def _store_and_serve(
-        self, name: str, number: int | None, file: Path, folder: Path, bundle: Bundle, parent: Version | None
+        self,
+        name: str,
+        number: int | None,
+        file: Path,
+        folder: Path,
+        bundle: Bundle,
+        parent: Version | None,
+        promote: bool,
     ) -> Version:
         async def commit(version: Version) -> int:
+            await self._rollouts.before_new_version(name, "store", promote)
             if stored := await self._store.commit(name, number, file, bundle.digest, version.settings):
                 return stored
             raise _NumberTakenError
@@ -148,7 +188,7 @@ class Uploads:
                 "leave the version out to take the next"
             )
 
-    async def _add_members(self, bundle: Bundle, folder: Path, depth: int) -> Path:
+    async def _add_members(self, bundle: Bundle, folder: Path, depth: int, promote: bool) -> Path:
         """Adds an exported pipeline's models. Returns an archive of the pipeline alone, pinned to them."""
         manifest = bundle.manifest
         if not manifest.pipeline or depth >= MAX_DEPTH or len(manifest.members) > MAX_STEPS:
@@ -160,7 +200,7 @@ class Uploads:
             file = inside(bundle.root, member.file, "the archive member")
             if not file.is_file():
                 raise errors.InvalidError(f"the archive lacks its member '{member.file}'")
-            added = await self._add_member(self._registry.spelled(member.name), file, depth + 1)
+            added = await self._add_member(self._registry.spelled(member.name), file, depth + 1, promote)
             numbers[member.name, member.version] = added.base.version
             files.pop(member.file, None)
         steps = tuple(
@@ -170,12 +210,12 @@ class Uploads:
         alone = Manifest(settings=manifest.settings, pipeline=Pipeline(steps, manifest.pipeline.outputs))
         return await asyncio.to_thread(pack, files, alone, folder)
 
-    async def _add_member(self, name: str, file: Path, depth: int) -> Version:
+    async def _add_member(self, name: str, file: Path, depth: int, promote: bool) -> Version:
         """A version that already serves the same content, even from a PATH, is used as it is."""
         async with self._scratch.temporary() as folder:
             digest = (await self._loader.unpack(file, folder)).digest
         same = next((each for each in self._registry.serving(name) if each.bundle.digest == digest), None)
-        return same or await self.add(name, None, file, depth=depth)
+        return same or await self.add(name, None, file, depth=depth, promote=promote)
 
 
 def _number_after(name: str, number: int) -> int:

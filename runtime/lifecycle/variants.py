@@ -31,12 +31,12 @@ class Variants:
         self._uploads, self._loader, self._scratch = uploads, loader, scratch
         self._sandbox, self._slow_sandbox = sandbox, slow_sandbox
 
-    async def replace_weights(self, parent: Version, name: str, weights: Path) -> Version:
+    async def replace_weights(self, parent: Version, name: str, weights: Path, promote: bool) -> Version:
         async with self._paths(parent, name) as (source, target):
             await self._sandbox.call(calls.replace_weights, source, weights, target)
-            return await self._upload(parent, name, target, await self._config_and_labels(parent))
+            return await self._upload(parent, name, target, await self._config_and_labels(parent), promote)
 
-    async def adapt(self, parent: Version, name: str, steps: Adaptation) -> Version:
+    async def adapt(self, parent: Version, name: str, steps: Adaptation, promote: bool) -> Version:
         binder = Binder(parent.model)
         for tensor, each in steps.inputs.items():
             each.model_layout = each.model_layout or binder.input_spec(tensor).layout
@@ -46,10 +46,10 @@ class Variants:
             await asyncio.to_thread(labels.write_labels, parent.base.outputs, target.parent)
             # An adapted input no longer takes the pixels that the image settings would make.
             keeps_task = not (steps.inputs and parent.model.task.image)
-            return await self._upload(parent, name, target, {}, keeps_task)
+            return await self._upload(parent, name, target, {}, promote, keeps_task)
 
     async def quantize(
-        self, parent: Version, name: str, samples: Sequence[list[Tensor]], tolerance: float
+        self, parent: Version, name: str, samples: Sequence[list[Tensor]], tolerance: float, promote: bool
     ) -> tuple[QuantizeReport, Version | None]:
         model = parent.model
         inputs = [as_the_model_takes(model, sample) for sample in samples]
@@ -58,7 +58,9 @@ class Variants:
             report = await self._slow_sandbox.call(calls.quantize, source, inputs, tolerance, device, target)
             if not report.accepted:
                 return report, None
-            return report, await self._upload(parent, name, target, await self._config_and_labels(parent))
+            return report, await self._upload(
+                parent, name, target, await self._config_and_labels(parent), promote
+            )
 
     @contextlib.asynccontextmanager
     async def _paths(self, parent: Version, name: str) -> AsyncIterator[tuple[Path, Path]]:
@@ -81,7 +83,13 @@ class Variants:
         return {name: root / name for name in names if (root / name).is_file()}
 
     async def _upload(
-        self, parent: Version, name: str, model: Path, carried: dict[str, Path], keeps_task: bool = True
+        self,
+        parent: Version,
+        name: str,
+        model: Path,
+        carried: dict[str, Path],
+        promote: bool,
+        keeps_task: bool = True,
     ) -> Version:
         files = archives.files_in(model.parent) | carried
         if keeps_task:
@@ -91,4 +99,4 @@ class Variants:
         )
         is_alone = len(files) == 1 and not parent.settings.task
         file = model if is_alone else await asyncio.to_thread(pack, files, manifest, model.parent)
-        return await self._uploads.add(name, None, file, parent)
+        return await self._uploads.add(name, None, file, parent, promote=promote)

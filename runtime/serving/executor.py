@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Coroutine, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from opserve.runtime.batching.policy import rows_in
 from opserve.runtime.core import errors
 from opserve.runtime.core.conversions import CONVERSIONS, Conversion
 from opserve.runtime.core.model import Identity, Model, PipelineStep
-from opserve.runtime.core.request import Answer, Cancellable, Done, Options
+from opserve.runtime.core.request import DEFAULT_OPTIONS, Answer, Cancellable, Done, Options
 from opserve.runtime.core.tensors import Tensor, TensorSpec
 from opserve.runtime.layouts.conversion import parse_conversion
 from opserve.runtime.serving import pipelines
@@ -21,6 +22,7 @@ from opserve.runtime.serving.binding import Binder
 from opserve.runtime.serving.catalog import Catalog
 from opserve.runtime.serving.pool import Pool
 from opserve.runtime.serving.sequences import Changes, Sequences
+from opserve.runtime.serving.shadows import Shadows
 
 # Runs a request that has a sequence id in the process that holds the state.
 Forward = Callable[[str, int | None, list[Tensor], tuple[str, ...], Options], Awaitable[Answer]]
@@ -29,11 +31,20 @@ Stepped = Callable[[Identity, int, Answer | errors.OpserveError], None]
 
 
 class Executor:
-    """Lives on one event loop. Without `forward`, sequences are kept here."""
+    """Lives on one event loop. Without `forward`, sequences are kept here.
 
-    def __init__(self, pool: Pool, stepped: Stepped, forward: Forward | None = None) -> None:
+    With `shadowed`, it runs the shadows of the executor that owns that catalog, and starts none itself.
+    """
+
+    def __init__(
+        self, pool: Pool, stepped: Stepped, forward: Forward | None = None, shadowed: Catalog | None = None
+    ) -> None:
         self.pool = pool
-        self.catalog = Catalog()
+        self.catalog = catalog = shadowed or Catalog()
+        self.shadows = Shadows(
+            catalog, pool, lambda own: Executor(own, lambda *_: None, None, catalog).answer
+        )
+        self._shadowed_names: Container[str] = () if shadowed else catalog.shadows
         self.sequences = Sequences(self.catalog)
         self._stepped = stepped
         self._forward = forward
@@ -73,6 +84,8 @@ class Executor:
         `is_pinned` says that the caller named the version.
         """
         model = binder.model
+        if model.name in self._shadowed_names and not is_pinned:
+            done = functools.partial(self._deliver_shadowed, binder, inputs, outputs, options, done)
         if not (
             model.pipeline
             or options.sequence_id
@@ -90,6 +103,21 @@ class Executor:
         options = msgspec.structs.replace(options, owner=model.key)
         work = self._answer(binder, is_pinned, inputs, outputs, options)
         return self._hold(model.key, rows, size_bytes, work, done), rows
+
+    def _deliver_shadowed(
+        self,
+        binder: Binder,
+        inputs: list[Tensor],
+        outputs: tuple[str, ...],
+        options: Options,
+        done: Done,
+        result: Answer | errors.OpserveError,
+    ) -> None:
+        try:
+            if isinstance(result, Answer):
+                self.shadows.offer(binder, inputs, outputs, options, result)
+        finally:
+            done(result)
 
     def _hold(
         self, key: int, rows: int, size_bytes: int, work: Coroutine[Any, Any, Answer], done: Done
@@ -111,10 +139,19 @@ class Executor:
     async def infer(
         self, name: str, version: int | None, inputs: list[Tensor], outputs: tuple[str, ...], options: Options
     ) -> Answer:
-        binder = self.catalog.find(name, version)
-        return await _wait(
-            lambda done: self.submit(binder, version is not None, inputs, outputs, options, done)[0]
-        )
+        binder = self.catalog.resolve(name, version)
+        return await self.answer(binder, version is not None, inputs, outputs, options)
+
+    async def answer(
+        self,
+        binder: Binder,
+        is_pinned: bool,
+        inputs: list[Tensor],
+        outputs: tuple[str, ...],
+        options: Options,
+    ) -> Answer:
+        """Like `submit`, for a caller that waits."""
+        return await _wait(lambda done: self.submit(binder, is_pinned, inputs, outputs, options, done)[0])
 
     async def _answer(
         self,
@@ -211,14 +248,17 @@ class Executor:
             # Pipelines are checked one at a time, so two can still come to call each other.
             if depth >= pipelines.MAX_DEPTH:
                 raise errors.InvalidError(f"pipelines are nested more than {pipelines.MAX_DEPTH} deep")
-            called = self.catalog.find(step.model, step.version)
+            called = self.catalog.resolve(step.model, step.version)
             if changes is not None:
                 called = self.sequences.binder_for(called, step.version is not None, options)
             # A stored pipeline outlives the devices that it was defined on.
             placed = step.device in (called.model.devices or self.pool.devices)
             own = msgspec.structs.replace(options, device=step.device) if placed else options
             work = self._call(called, inputs, outputs, own, changes, depth + 1)
-            return await self._reported(called.model, rows_in(called.model, inputs), work)
+            answer = await self._reported(called.model, rows_in(called.model, inputs), work)
+            if called.model.name in self._shadowed_names and step.version is None and changes is None:
+                self.shadows.offer(called, inputs, outputs, DEFAULT_OPTIONS, answer)
+            return answer
 
         if binder.model.state and changes is not None:
             return await self.sequences.step(binder, inputs, outputs, options, changes, run)

@@ -10,7 +10,7 @@ import msgspec
 from opserve.runtime.batching.policy import policy_of
 from opserve.runtime.core import errors
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.model import Pipeline, PipelineStep
+from opserve.runtime.core.model import Model, Pipeline, PipelineStep
 from opserve.runtime.core.request import Answer
 from opserve.runtime.core.tensors import Tensor, TensorSpec, shapes_agree
 from opserve.runtime.serving.binding import Binder
@@ -66,6 +66,21 @@ def check(
         tuple(_renamed(spec, tensor) for tensor, spec in inputs.items()),
         tuple(_renamed(written[tensor][1], tensor) for tensor in pipeline.outputs),
     )
+
+
+def missing_step(model: Model, catalog: Catalog, seen: set[int] | None = None) -> str | None:
+    """Says which step of a pipeline, at any depth, is not served now. Returns None if all are."""
+    seen = set() if seen is None else seen
+    if not model.pipeline or model.key in seen:
+        return None
+    seen.add(model.key)
+    for index, step in enumerate(model.pipeline.steps):
+        called = catalog.get((step.model, step.version))
+        if called is None:
+            return f"{_title(index, step)} is not served: {catalog.why_missing(step.model, step.version)}"
+        if reason := missing_step(called.model, catalog, seen):
+            return f"{_title(index, step)} is not ready: {reason}"
+    return None
 
 
 def order(pipeline: Pipeline) -> list[int]:

@@ -116,6 +116,19 @@ class Pool:
                     link.withdraw(ticket)
                     self._resend(ticket)
 
+    def on_spares(self) -> "Pool":
+        """Returns a pool of its own that runs everything in the spare workers, and reports no run."""
+        endpoints = tuple(
+            msgspec.structs.replace(each, address=each.spare_address) for each in self.settings.endpoints
+        )
+        return Pool(msgspec.structs.replace(self.settings, endpoints=endpoints), lambda *_: None)
+
+    def has_work(self) -> bool:
+        return any(link.tickets for link in self._all)
+
+    def has_quarantine(self) -> bool:
+        return any(map(self._quarantine.holds, list(self._quarantine.until)))
+
     def is_cut_off(self) -> bool:
         """Whether this process can reach no device's worker, as when it has no descriptors left."""
         return all(link.failing_since is not None for link in self._links.values())

@@ -112,6 +112,8 @@ class Sequences:
             for step in model.pipeline.steps if model.pipeline else ():
                 if called := self._catalog.get((step.model, step.version)):
                     unvisited.append(called.model)
+            if chosen := self._catalog.for_sequence(model.name, sequence_id):
+                unvisited.append(chosen.model)
         return names
 
     @contextlib.asynccontextmanager
@@ -131,6 +133,8 @@ class Sequences:
     def binder_for(self, addressed: Binder, is_pinned: bool, options: Options) -> Binder:
         """The version that a request goes to: an open sequence stays on the one that it began on."""
         assert options.sequence_id is not None
+        if not is_pinned:
+            addressed = self._catalog.for_sequence(addressed.model.name, options.sequence_id) or addressed
         sequence = self._live.get((addressed.model.name, options.sequence_id))
         if sequence is None or options.sequence_start or sequence.model.key == addressed.model.key:
             return addressed

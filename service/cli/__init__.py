@@ -20,6 +20,7 @@ app = typer.Typer(
 for command in (
     serve,
     commands.push,
+    commands.traffic,
     commands.profile,
     commands.bench,
     commands.quantize,

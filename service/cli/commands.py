@@ -48,6 +48,27 @@ def push(
     uploads.push(_address(context), file, name)
 
 
+def traffic(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="A served model.")],
+    weights: Annotated[
+        str | None, typer.Option(help="One version, such as 2; shares, such as 1=9,2=1; or newest.")
+    ] = None,
+    shadow: Annotated[
+        str | None, typer.Option(help="A version and its share of the requests, such as 3=0.1; or off.")
+    ] = None,
+    url: Url = None,
+    host: Host = _HOST,
+    port: Port = _PORT,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
+    """Shows or changes which versions get a model's requests: share, shadow, promote or roll back."""
+    from opserve.service.cli.traffic import show
+
+    show(_address(context), name, weights, shadow)
+
+
 def profile(
     context: typer.Context,
     model: Model,

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from opserve.runtime.core.conversions import CONVERSIONS
 from opserve.runtime.core.model import Identity, Model
 from opserve.runtime.runtime import Supervisor
+from opserve.runtime.serving.shadows import ShadowFigures
 from opserve.service.metrics.ledger import OP_BUCKETS, ROW_BUCKETS, SECONDS_BUCKETS
 from opserve.service.metrics.totals import Counts, Totals
 from opserve.service.status import CLIENT_GONE
@@ -55,7 +56,13 @@ _FAMILIES = {
     **{name: ("histogram", text) for name, _, _, text in _HISTOGRAMS.values()},
     "opserve_requests_total": ("counter", "Inference requests, by HTTP status."),
     "opserve_op_estimated_seconds_total": ("counter", "Measured run time, shared out by the latest samples."),
-    "opserve_model_ready": ("gauge", "0 for a version that is loading or failed to load."),
+    "opserve_model_ready": ("gauge", "0 for a version that is loading, failed to load or lacks a step."),
+    "opserve_traffic_ratio": ("gauge", "The version's share of the requests that name no version."),
+    "opserve_shadow_requests_total": ("counter", "Requests chosen for the shadow, by what became of them."),
+    "opserve_shadow_run_seconds_total": ("counter", "Run time of the compared requests, on either side."),
+    "opserve_shadow_error_ratio": ("gauge", "Relative L2 difference from the answers that callers got."),
+    "opserve_shadow_top1_agreement_ratio": ("gauge", "Rows whose best class the shadow shares."),
+    "opserve_shadow_lowest_cosine": ("gauge", "The lowest cosine between a served row and the shadow's."),
     "opserve_profile_age_seconds": ("gauge", "Age of the latest op samples."),
     "opserve_profile_info": (
         "gauge",
@@ -134,13 +141,35 @@ def _states(supervisor: Supervisor, totals: Totals, served: Iterable[Identity]) 
         lines.add("opserve_model_ready", *own, int(version.is_ready))
         for device, opened in version.opened.items():
             lines.add("opserve_cpu_fallback_nodes", *own, opened.cpu_fallback_nodes, ("device", device))
+    shares_of = functools.cache(supervisor.catalog.shares)
     for model in served:
         own = model.name, model.version
         if isinstance(model, Model):
             lines.add("nv_inference_pending_request_count", *own, pending[model.key])
+            lines.add("opserve_traffic_ratio", *own, shares_of(model.name).get(model.version, 0))
+            shadow, figures = supervisor.catalog.shadows.get(model.name), totals.counts[model.key].shadow
+            if shadow and shadow.version == model.version:
+                _add_shadow(lines, model, figures or ShadowFigures())
         for device, sampled in totals.counts[model.key].sampled.items():
             lines.add("opserve_profile_age_seconds", *own, round(now - sampled.at, 3), ("device", device))
     return lines.joined()
+
+
+def _add_shadow(lines: _Lines, model: Model, figures: ShadowFigures) -> None:
+    own, compared = (model.name, model.version), figures.comparison
+    counts = {"compared": compared.answers, "failed": figures.failures, "dropped": figures.dropped}
+    for result, count in counts.items():
+        lines.add("opserve_shadow_requests_total", *own, count, ("result", result))
+    for side, seconds in (("serving", figures.serving_seconds), ("candidate", figures.candidate_seconds)):
+        lines.add("opserve_shadow_run_seconds_total", *own, seconds, ("side", side))
+    gauges = {
+        "error_ratio": compared.error if compared.answers else None,
+        "top1_agreement_ratio": compared.top1_agreement,
+        "lowest_cosine": compared.lowest_cosine,
+    }
+    for name, value in gauges.items():
+        if value is not None:
+            lines.add(f"opserve_shadow_{name}", *own, value)
 
 
 def _counted(model: Identity, counts: Counts) -> dict[str, bytes]:

@@ -17,6 +17,7 @@ from opserve.runtime.core.readings import QueueReading
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.ipc.peer import PeerLostError
 from opserve.runtime.runtime import Supervisor
+from opserve.runtime.serving.shadows import ShadowFigures
 from opserve.service.metrics.ledger import OP_BUCKETS, Delta, Ledger, Series, Vector, add, histograms
 
 # Op types come from uploaded files. Past this many in one model, the rest count as one.
@@ -29,6 +30,8 @@ class Handover(msgspec.Struct):
 
     delta: Delta
     queues: QueueReading
+    # By model key.
+    shadows: dict[int, ShadowFigures]
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Counts:
     series: dict[Series, Vector] = field(default_factory=dict)
     # By device.
     sampled: dict[str, Sampled] = field(default_factory=dict)
+    shadow: ShadowFigures | None = None
     # The Prometheus text of `series` by metric name, cached until a series changes.
     text: dict[str, bytes] | None = None
 
@@ -124,7 +128,8 @@ class Totals(Ledger):
             with contextlib.suppress(PeerLostError):
                 handovers.append(self._accept(await answer))
 
-        handovers = [self._accept(Handover(self.take(), supervisor.pool.read_queues()))]
+        own = Handover(self.take(), supervisor.pool.read_queues(), supervisor.executor.shadows.take())
+        handovers = [self._accept(own)]
         if asked := [asyncio.create_task(ask(answer)) for answer in self.ask_followers()]:
             # A late answer still counts, at the next scrape.
             await asyncio.wait(asked, timeout=_MIRROR_SECONDS)
@@ -146,4 +151,7 @@ class Totals(Ledger):
             self.counts[key].add((kind, labels), vector)
             if kind == "run":
                 self.busy_seconds[labels[0]] += vector[-1]
+        for key, figures in handover.shadows.items():
+            counts = self.counts[key]
+            counts.shadow = counts.shadow.merged(figures) if counts.shadow else figures
         return handover

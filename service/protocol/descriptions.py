@@ -71,7 +71,7 @@ def versions(supervisor: Supervisor, ready_only: bool = False) -> list[Descripti
         {"name": entry.name, "version": str(entry.number), "state": entry.state}
         | ({"reason": entry.reason} if entry.reason else {})
         for entry in supervisor.registry
-        if entry.loaded or not ready_only
+        if not ready_only or entry.is_ready
     ]
 
 

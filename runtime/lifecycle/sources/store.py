@@ -10,15 +10,17 @@ import msgspec
 from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.bundle import Bundle, VersionSettings
+from opserve.runtime.core.traffic import DEFAULT_TRAFFIC, Traffic
 from opserve.runtime.files.scratch import Scratch
 from opserve.runtime.lifecycle.loading import Loader
 from opserve.runtime.lifecycle.registry import Registry
-from opserve.runtime.lifecycle.version import Draft, Version
+from opserve.runtime.lifecycle.version import Draft, Origin, Version
 from opserve.runtime.store.store import RECORD, SETTING_FIELDS, Listing, Record, Store, StoreDownError, alias
 
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 2.0
+_ALL_HELD = Traffic(weights={})
 
 
 class StoreSource:
@@ -45,6 +47,32 @@ class StoreSource:
                     settings
                 )
         return settings
+
+    async def read_traffic(self, name: str, origin: Origin) -> Traffic:
+        """Reads a model's traffic from the store. A file that has vanished does not end a hold."""
+        traffic = self._registry.traffic(name) if self._registry.serving(name) else DEFAULT_TRAFFIC
+        for field, content in (await self._store.traffic(alias(name) if origin == "path" else name)).items():
+            try:
+                stored = msgspec.convert(
+                    {field: msgspec.json.decode(content or b"null")}, Traffic, str_keys=True
+                )
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                log.error("the stored %s of model '%s' cannot be read; set it again: %s", field, name, error)
+                stored = _ALL_HELD
+            traffic = msgspec.structs.replace(traffic, **{field: getattr(stored, field)})
+        return traffic
+
+    async def pinned_versions(self, name: str) -> list[int]:
+        """Applies the traffic of a model from a PATH, before a load. Returns the versions that it uses."""
+        if self.is_up and (alias(name) in self._listing or self._registry.serving(name)):
+            with contextlib.suppress(StoreDownError):
+                await self._registry.route(name, await self.read_traffic(name, "path"))
+        return self._registry.traffic(name).in_use
+
+    async def catch_up(self) -> None:
+        """Takes in the other replicas' latest changes, as far as that is quickly done."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.sync(wait=True), _LOOKUP_SECONDS)
 
     async def list_store(self) -> bool:
         """Waits for a listing that begins after this call, shared among callers. Returns `is_up`."""
@@ -111,22 +139,34 @@ class StoreSource:
         try:
             async with self._registry.lock(name):
                 if self._registry.origin(name) == "path":
+                    await self._registry.route(name, await self.read_traffic(name, "path"))
                     for version in self._registry.serving(name):
                         settings = await self.path_settings(name, version.base.version, version.bundle.digest)
                         await self._adopt(version, settings)
                 else:
-                    applied = self._applied.get(name) or {}
-                    for number in sorted(listed, reverse=True):
-                        known = self._registry.entries(name).get(number)
-                        if listed[number] != applied.get(number) or (
-                            known and known.failure and self._registry.needs_retry(name)
-                        ):
-                            await self._reconcile_version(name, number, listed[number])
+                    await self._reconcile_stored(name, listed)
                 self._applied[name] = listed
         except errors.OpserveError as error:
             log.warning("model '%s' could not be brought in line with the store: %s", name, error)
         finally:
             del self._reconciling[name]
+
+    async def _reconcile_stored(self, name: str, listed: dict[int, dict[str, str]]) -> None:
+        # A hold is stored before its version, so traffic that is read after the listing has every hold.
+        registry, traffic = self._registry, await self.read_traffic(name, "store")
+        # Deleting a model ends its hold last, so the records are all read again before a hold ends here.
+        ends_hold = traffic.weights is None and registry.traffic(name).weights is not None
+        applied = {} if ends_hold else self._applied.get(name) or {}
+        if not ends_hold:
+            await registry.route(name, traffic)
+        first = [number for number in traffic.weighted if number in listed]
+        for number in dict.fromkeys([*first, *sorted(listed, reverse=True)]):
+            known = registry.entries(name).get(number)
+            if listed[number] != applied.get(number) or (
+                known and known.failure and registry.needs_retry(name)
+            ):
+                await self._reconcile_version(name, number, listed[number])
+        await registry.route(name, traffic)
 
     async def _reconcile_version(self, name: str, number: int, kinds: dict[str, str]) -> None:
         entry = self._registry.entries(name).get(number)
@@ -154,9 +194,8 @@ class StoreSource:
                 async with self._scratch.temporary() as folder:
                     bundle = await self._fetch(record, folder)
                     is_newest = all(each.base.version < number for each in self._registry.serving(name))
-                    await self._registry.admit(
-                        Draft(name, number, "store", folder, bundle, settings, is_newest)
-                    )
+                    eager = is_newest or number in self._registry.traffic(name).weighted
+                    await self._registry.admit(Draft(name, number, "store", folder, bundle, settings, eager))
             except Exception as error:
                 self._registry.fail(name, number, "store", error)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 
 from opserve.runtime.lifecycle.version import Version
@@ -107,3 +107,4 @@ async def _version(request: Request) -> Version:
 
 
 Served = Annotated[Version, Depends(_version)]
+Promote = Annotated[bool, Query(description="With false, the new version is served by its number only")]

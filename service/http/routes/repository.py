@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from opserve.runtime.core.errors import InvalidError
 from opserve.service.access import Need
 from opserve.service.http import bodies
-from opserve.service.http.routes.common import Routes, supervisor_of
+from opserve.service.http.routes.common import Promote, Routes, supervisor_of
 from opserve.service.protocol import descriptions
 from opserve.service.protocol.request import load_arguments
 
@@ -32,12 +32,13 @@ async def index(request: Request) -> Response:
 
 
 @route("POST", "/v2/repository/models/{name}/load", Need.ADMIN, ControlRequest)
-async def load(request: Request, name: str) -> Response:
+async def load(request: Request, name: str, promote: Promote = True) -> Response:
     """Loads or reloads a model, from its folder or from the `config` and `file:` parameters."""
     parameters = (await bodies.read_json(request, ControlRequest, None)).parameters or {}
-    await supervisor_of(request).control.load(
-        name, *await asyncio.to_thread(load_arguments, parameters, _from_base64)
-    )
+    config, files = await asyncio.to_thread(load_arguments, parameters, _from_base64)
+    if not promote:
+        await supervisor_of(request).rollouts.hold(name)
+    await supervisor_of(request).control.load(name, config, files)
     return Response()
 
 
