@@ -9,7 +9,7 @@ import fcntl
 import os
 import re
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISREG
@@ -96,7 +96,8 @@ def _has_models(folder: Path) -> bool:
     return any(is_model_name(each.name) for each in _entries(folder))
 
 
-def read(source: Path, other_config: Path | None = None) -> Contents:
+def read(source: Path, other_config: Path | None = None, kept: Collection[int] = ()) -> Contents:
+    """The versions in `kept` are served even where the config's version policy would leave them out."""
     if not os.path.isdir(source):
         return _read_single(source, other_config)
     assets = {f"{hub.COPIED_ASSETS}/{name}": file for name, file in hub.assets_in(source).items()}
@@ -110,7 +111,7 @@ def read(source: Path, other_config: Path | None = None) -> Contents:
     is_ensemble = bool(config.ensemble_scheduling.step)
     versions = {
         number: None if is_ensemble else _served_file(folders[number], config.default_model_filename)
-        for number in _selected(sorted(folders), config.version_policy)
+        for number in sorted({*_selected(sorted(folders), config.version_policy), *(folders.keys() & kept)})
     }
     return Contents(versions, extras | assets | {CONFIG: path}, config, checksums.expected(config, source))
 

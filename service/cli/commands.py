@@ -36,6 +36,9 @@ def push(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(help="An .onnx or .ort file, a zip or tar, or a folder.")],
     name: Annotated[str | None, option("--name", "The model's name.", show_default="the file's")] = None,
+    promote: Annotated[
+        bool, option("--promote/--no-promote", "Whether the version takes the requests that name none.")
+    ] = True,
     url: Url = None,
     host: Host = _HOST,
     port: Port = _PORT,
@@ -45,7 +48,7 @@ def push(
     """Uploads a model, with its external data, as the next version of a name."""
     from opserve.service.cli import uploads
 
-    uploads.push(_address(context), file, name)
+    uploads.push(_address(context), file, name, promote)
 
 
 def traffic(

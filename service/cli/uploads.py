@@ -19,12 +19,17 @@ SUFFIXES = re.compile(r"\.(onnx|ort|zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECAS
 _CHUNK_BYTES = 1 << 20
 
 
-def push(address: Address, source: Path, name: str | None) -> None:
+def push(address: Address, source: Path, name: str | None, promote: bool) -> None:
     source = fetched(source)
     with closing(Client(address)) as client:
-        served = upload(client, source, name or name_of(source))
-    terminal.say(f"Serving '{served['name']}' version {served['version']}", "bold")
-    terminal.say(f"POST {str(client.url).rstrip('/')}{model_path(served['name'])}/infer")
+        served = upload(client, source, name or name_of(source), promote)
+    name, version, is_held = served["name"], served["version"], not served.get("promoted", True)
+    terminal.say(f"Serving '{name}' version {version}{', by its number only' if is_held else ''}", "bold")
+    terminal.say(f"POST {str(client.url).rstrip('/')}{model_path(name, version if is_held else None)}/infer")
+    if is_held:
+        terminal.say(f"To promote it: opserve traffic {name} --weights {version}")
+    for change in served.get("changes", ()):
+        terminal.say(f"Unlike version {served['compared_with']}: {change['message']}", "yellow")
     terminal.table(
         ["", "Tensor", "Datatype", "Shape"],
         (
@@ -40,7 +45,7 @@ def name_of(source: Path) -> str:
     return names.from_text(SUFFIXES.sub("", Path(os.path.abspath(source)).name))
 
 
-def upload(client: Client, source: Path, name: str) -> Any:
+def upload(client: Client, source: Path, name: str, promote: bool = True) -> Any:
     """Uploads a file or folder as the next version of `name`, and returns that version's metadata."""
     members = files_to_pack(source)
     parts: list[bytes | Path] = _tar_parts(members) if members else [source]
@@ -54,7 +59,8 @@ def upload(client: Client, source: Path, name: str) -> Any:
                 progress.advance(task, len(chunk))
             progress.reset(task, total=None, completed=size, description="Checking and loading")
 
-        return client.json("PUT", model_path(name), content=body(), headers={"content-length": str(size)})
+        path = model_path(name) + ("" if promote else "?promote=false")
+        return client.json("PUT", path, content=body(), headers={"content-length": str(size)})
 
 
 def _tar_parts(members: dict[str, Path]) -> list[bytes | Path]:

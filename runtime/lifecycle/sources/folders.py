@@ -213,7 +213,8 @@ class FolderSource:
 
         try:
             await self._scratch.restore(*model.sent)
-            contents = await asyncio.to_thread(model.begin_load, stamp, began_ns)
+            kept = await self._store_source.pinned_versions(name)
+            contents = await asyncio.to_thread(model.begin_load, stamp, began_ns, kept)
             _check_not_emptied(model, contents, registry.serving(name))
         except Exception as error:
             return fail(max(registry.entries(name), default=1), error)

@@ -36,13 +36,13 @@ class WatchedModel:
     def stamp(self) -> Stamp:
         return repository.stamp(self.path, self.files)
 
-    def read(self) -> Contents:
-        return repository.read(self.path, self.sent[0] / CONFIG if self.sent else None)
+    def read(self, kept: Sequence[int] = ()) -> Contents:
+        return repository.read(self.path, self.sent[0] / CONFIG if self.sent else None, kept)
 
-    def begin_load(self, stamp: Stamp | None, began_ns: int) -> Contents:
+    def begin_load(self, stamp: Stamp | None, began_ns: int, kept: Sequence[int]) -> Contents:
         """Reads the config, watches the files that it leads to, and checks their checksums."""
         self.contents, self.loaded_stamp = None, self.stamp() if stamp is None else stamp
-        self.contents = contents = self.read()
+        self.contents = contents = self.read(kept)
         self.watch(contents.files, began_ns)
         checksums.verify(contents.checksums, self.path if self.path.is_dir() else self.path.parent)
         return contents
