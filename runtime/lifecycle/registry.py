@@ -83,6 +83,8 @@ class Registry:
         self._traffic: dict[str, Traffic] = {}
         self._entries: dict[str, dict[int, Entry]] = {}
         self._unloaded: set[str] = set()
+        # Models from a PATH whose traffic has come to name a version that their last load left out.
+        self._incomplete: set[str] = set()
         self._followers: set[Peer[CatalogCalls]] = set()
         self._executor, self._loader = executor, loader
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -138,7 +140,7 @@ class Registry:
 
     def needs_retry(self, name: str) -> bool:
         """Whether a load failed for a cause that may have passed: a missing step, a full disk, the store."""
-        return any(
+        return name in self._incomplete or any(
             isinstance(entry.failure, errors.UnavailableError | errors.StorageFullError)
             or (
                 isinstance(entry.failure, errors.NotFoundError)
@@ -152,6 +154,7 @@ class Registry:
         entry = self._entries.setdefault(name, {}).setdefault(
             number, Entry(name, number, origin, self.catalog)
         )
+        self._incomplete.discard(name)
         if not entry.is_loading:
             entry.is_loading, entry.tried_in_generation = True, self.generation
         return entry
@@ -218,7 +221,9 @@ class Registry:
 
     async def route(self, name: str, traffic: Traffic) -> None:
         """Sets a model's traffic. Returns once every HTTP process follows it."""
-        self._traffic.pop(name, None)
+        added = {*traffic.in_use} - {*self._traffic.pop(name, DEFAULT_TRAFFIC).in_use}
+        if self.origin(name) == "path" and added - self._entries[name].keys():
+            self._incomplete.add(name)
         if traffic != DEFAULT_TRAFFIC:
             self._traffic[name] = traffic
         await _wait_briefly(self._reroute(name))
@@ -302,6 +307,7 @@ class Registry:
         if not self._entries[entry.name]:
             del self._entries[entry.name]
             self._unloaded.discard(entry.name)
+            self._incomplete.discard(entry.name)
 
     async def _retire(self, version: Version) -> None:
         """Closes a version and removes its files, once no HTTP process has a request for it."""

@@ -13,6 +13,7 @@ from opserve.runtime.core import errors
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.comparison import Comparison
 from opserve.runtime.core.request import Answer, Options
+from opserve.runtime.core.tasks import Task, TaskSettings
 from opserve.runtime.core.tensors import StoredTensor, Tensor
 from opserve.runtime.serving.backlog import Backlog
 from opserve.runtime.serving.binding import Binder
@@ -103,6 +104,9 @@ class Shadows:
         if not candidate or self._random.random() >= shadow.share:
             return
         key, against = candidate.model.key, tuple(sorted(self._catalog.shares(model.name)))
+        if not _prepare_alike(model.task, candidate.model.task):
+            reason = "the versions have different task settings, so they would not get the same tensors"
+            return self._count(key, ShadowFigures(against, dropped=1, last_failure=reason))
         size_bytes = sum(len(each.data) for each in (*inputs, *answer.outputs))
         is_overloaded = answer.queue_seconds > _OVERLOAD_SECONDS + model.batching.max_queue_delay_ms / 1000
         if is_overloaded or not self._backlog.has_room(key, 1, size_bytes):
@@ -177,6 +181,13 @@ class Shadows:
 
     def _count(self, key: int, figures: ShadowFigures) -> None:
         self._figures[key] = self._figures[key].merged(figures)
+
+
+def _prepare_alike(serving: Task, candidate: Task) -> bool:
+    """A text or an image reaches the shadow as the tensors that the serving version has made of it."""
+    return serving.kind == "tensors" or all(
+        getattr(serving, field) == getattr(candidate, field) for field in TaskSettings.__struct_fields__
+    )
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:

@@ -181,7 +181,9 @@ def test_the_commands(server, name, tmp_path):
         return done.stdout + done.stderr
 
     server.upload(name, models.mlp())
-    hold(server, name, models.mlp(width=8))
+    (file := tmp_path / f"{name}.onnx").write_bytes(models.mlp(width=8).SerializeToString())
+    pushed = run("push", file, "--no-promote")
+    assert "by its number only" in pushed and "is now FP32 [-1, 8]" in pushed
     shown = run("traffic", name, "--weights", "1=90%, 2=10%", "--shadow", "2=0.5")
     assert "90.0%" in shown and "is now FP32 [-1, 8]" in shown and "shadows 50%" in shown
     assert traffic(server, name)["shares"] == {"1": 0.9, "2": 0.1}
