@@ -1,4 +1,4 @@
-"""onnxruntime's tools for static INT8 quantization. They have no error type of their own."""
+"""onnxruntime's tools for static INT8 and for FP16. They have no error type of their own."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +23,14 @@ def fold(model: Path, target: Path, with_external_data: bool) -> None:
         save_as_external_data=with_external_data,
         all_tensors_to_one_file=True,
     )
+
+
+def to_float16(model: ModelProto, kept_nodes: list[str]) -> ModelProto:
+    """The model in FP16, but for its inputs, its outputs and the nodes named. Its nodes are out of order."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    halved: ModelProto = convert_float_to_float16(model, keep_io_types=True, node_block_list=kept_nodes)
+    return halved
 
 
 def quantize_nodes(

@@ -44,6 +44,12 @@ class Builder:
         self._nodes.append(helper.make_node(op_type, inputs, outputs or [name], name, **attributes))
         return outputs[0] if outputs else name
 
+    def add_like(self, node: NodeProto, *inputs: str) -> str:
+        """Adds a node with the op and attributes of `node`, which has one output."""
+        name = self.add(node.op_type, *inputs)
+        self._nodes[-1].attribute.extend(node.attribute)
+        return name
+
     def constant(self, array: Array) -> str:
         return self.add("Constant", value=numpy_helper.from_array(array))
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from graphlib import TopologicalSorter
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
@@ -78,6 +79,26 @@ def rename(graph: GraphProto, old: str, new: str) -> None:
                 rename(inner, old, new)
                 for value in inner.output:
                     value.name = new if value.name == old else value.name
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Puts each node after those whose outputs it reads."""
+    nodes = list(graph.node)
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {
+        index: [writers[name] for name in reads(node) if name in writers] for index, node in enumerate(nodes)
+    }
+    del graph.node[:]
+    graph.node.extend(nodes[index] for index in TopologicalSorter(needs).static_order())
+
+
+def drop_unused_weights(model: ModelProto) -> None:
+    used = {name for node in model.graph.node for name in reads(node)}
+    used.update(value.name for graph in all_graphs(model.graph) for value in (*graph.input, *graph.output))
+    for graph in all_graphs(model.graph):
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name not in used:
+                del graph.initializer[index]
 
 
 def unzip_map(node: NodeProto, output: ValueInfoProto) -> list[str]:

@@ -39,6 +39,9 @@ from opserve.runtime.graphs.fitting.lookups import (
     stored_size,
 )
 
+# The names of the added nodes begin with this.
+PREFIX = "index_check"
+
 _RANGE_OPSET, _INTEGER_COMPARISON_OPSET = 11, 9
 _NUMBERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8)
 
@@ -59,7 +62,7 @@ def check_indices(model: ModelProto, path: Path) -> bool:
 class _Checks:
     def __init__(self, model: ModelProto, path: Path) -> None:
         self._model, self._path = model, path
-        self._builder = Builder(model, "index_check")
+        self._builder = Builder(model, PREFIX)
         self._add = self._builder.add
         has_subgraphs = any(any(subgraphs(node)) for node in model.graph.node)
         self._uses_flags = not has_subgraphs and self._builder.opset >= _RANGE_OPSET

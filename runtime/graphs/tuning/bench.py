@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from opserve.runtime.batching import merging, trimming
+from opserve.runtime.batching.comparison import is_blank
 from opserve.runtime.core import examples
 from opserve.runtime.core.build import Build
 from opserve.runtime.core.candidates import Subject
@@ -16,12 +17,12 @@ from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.rows import RowPlan
-from opserve.runtime.core.tensors import Array, StoredTensor, Tensor, TensorSpec
+from opserve.runtime.core.tensors import StoredTensor, Tensor, TensorSpec
 from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.opening import new_engine
+from opserve.runtime.graphs.int8.mixing import Arrays, Lab
 from opserve.runtime.graphs.trials import as_one_run
 
-Arrays = dict[str, Array]
 Row = list[Tensor]
 
 _MAX_ROWS = 512
@@ -57,21 +58,30 @@ class Bench:
         return as_one_run(self._plan, row)
 
     def expect(self, rows: Sequence[Row]) -> list[tuple[Row, Arrays]]:
-        """The original's answers, for as many rows as there is time for. Rows that it refuses are skipped."""
+        """The original's answers to as many rows as time allows. Refusals and all-NaN are left out."""
         original = self.open(self.subject.original)
         answered: list[tuple[Row, Arrays]] = []
         deadline = time.process_time() + _ANSWERING_SECONDS * self.subject.device.threads
-        refusal = InvalidError("there are no samples that the model accepts; send it a request or an example")
+        refusal = InvalidError("there are no samples that the model answers; send it a request or an example")
         for row in rows:
             if len(answered) >= _ENOUGH_ROWS and time.process_time() > deadline:
                 break
             try:
-                answered.append((row, original.run(self.feeds(row))))
+                outputs = original.run(self.feeds(row))
             except InvalidError as error:
                 refusal = error
+                continue
+            if not is_blank([Tensor.of(name, array) for name, array in outputs.items()]):
+                answered.append((row, outputs))
         if not answered:
             raise refusal
         return answered
+
+    def lab(self, build: Build) -> Lab:
+        """The calibration samples, for a search among drafts that would be opened like `build`."""
+        answered = self.expect(self.calibration)
+        samples, expected = [self.feeds(row) for row, _ in answered], [outputs for _, outputs in answered]
+        return Lab(build, self.subject.device, samples, expected, self.tolerance, self.folder)
 
     def compare(self, engine: Engine, expected: Sequence[tuple[Row, Arrays]]) -> Comparison:
         comparison = Comparison()

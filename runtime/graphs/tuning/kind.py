@@ -25,7 +25,7 @@ class Kind:
     # Whether the kind is worth a try. This must be quick, and must not change the workpiece.
     applies: Callable[[Workpiece], bool]
     # Changes the workpiece's graph or build. It raises an InvalidError with the reason if it cannot.
-    apply: Callable[[Workpiece, Choices], None]
+    apply: Callable[[Workpiece, Choices], object]
     # Makes the choices for `apply` from the calibration samples. It must not change the workpiece.
     choose: Callable[[Workpiece, Bench], Choices] | None = None
 

@@ -10,6 +10,8 @@ from opserve.runtime.core.device import Device
 
 # A smaller gain is not worth a swap, and may come from nothing but where the weights lie in memory.
 MIN_GAIN = 1.03
+# A smaller saving is lost in the rest of a request's cost.
+_MIN_SAVED_SECONDS = 20e-6
 
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 200
 _SECONDS = 4.0
@@ -30,7 +32,8 @@ class Timing(NamedTuple):
 
     @property
     def is_gain(self) -> bool:
-        return self.speedup >= MIN_GAIN and self.lowest > math.sqrt(MIN_GAIN)
+        saves = self.seconds_before - self.seconds_after >= _MIN_SAVED_SECONDS
+        return saves and self.speedup >= MIN_GAIN and self.lowest > math.sqrt(MIN_GAIN)
 
 
 def time_in_turns(before: Callable[[], object], after: Callable[[], object], device: Device) -> Timing:

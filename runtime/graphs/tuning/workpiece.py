@@ -1,6 +1,7 @@
 """A build in the making: the original, with the steps of a recipe applied to it in memory."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,11 @@ class Workpiece:
         load_external_data(self.model, self.source)
         self._is_edited = True
         return self.model
+
+    def rewrite(self, change: Callable[[ModelProto], ModelProto]) -> ModelProto:
+        """Replaces the model by what `change` makes of it."""
+        self._model = change(self.edit())
+        return self._model
 
     def change_build(self, **fields: Any) -> None:
         self.build = replace(self.build, **fields)

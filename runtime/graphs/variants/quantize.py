@@ -2,29 +2,34 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
+from opserve.runtime.core.build import Build
+from opserve.runtime.core.comparison import Comparison
 from opserve.runtime.core.device import Device
-from opserve.runtime.core.errors import InvalidError, OpserveError
+from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.core.variants import QuantizeReport
-from opserve.runtime.engines.session import Session, explain
-from opserve.runtime.graphs.basics.files import ModelWriter, read_model, remove_model
+from opserve.runtime.engines.session import Session
+from opserve.runtime.graphs.basics.files import (
+    ModelWriter,
+    load_external_data,
+    read_model,
+    remove_model,
+    write_loaded,
+)
 from opserve.runtime.graphs.fitting.locales import use_portable_locale
-from opserve.runtime.graphs.variants.int8.calibration import Ranges, calibrate
-from opserve.runtime.graphs.variants.int8.choice import PRODUCTS, activations, choose, scopes
-from opserve.runtime.graphs.variants.int8.measures import Arrays, best_seconds, output_errors
-from opserve.runtime.graphs.variants.int8.prepare import prepare
-from opserve.runtime.graphs.variants.int8.rewrite import write_quantized
+from opserve.runtime.graphs.int8 import static
+from opserve.runtime.graphs.int8.mixing import Arrays, Lab
+from opserve.runtime.graphs.int8.prepare import prepare
+from opserve.runtime.graphs.int8.rewrite import quantize_statically
+from opserve.runtime.graphs.tuning.timing import time_in_turns
 
-# A smaller gain cannot be told from noise.
+# A smaller gain is not worth a new version.
 MIN_SPEEDUP = 1.05
 
 _HOLD_OUT_EVERY = 4
-# The shares of weighted nodes left in FP32, tried in turn until the error is within the tolerance.
-_FLOAT_SHARES = (0.0, 0.1, 0.25, 0.5)
-_TRIAL_SAMPLES = 16
+_TIMED_SAMPLES = 4
 
 
 def quantize(
@@ -41,31 +46,30 @@ def quantize(
         original = Session(model, device)
         calibration, held_out = _split(_as_feeds(samples, original))
         expected = [original.run(feeds) for feeds in held_out]
-        try:
-            prepared = prepare(model, Path(folder))
-            quantized_nodes, float_nodes = _search(prepared, original, calibration, tolerance, device, target)
-        except (OpserveError, OSError, MemoryError):
-            raise
-        except Exception as error:
-            # The quantizer has no error type of its own, and refuses models by assertion too.
-            raise InvalidError(
-                f"the quantizer cannot handle this model: {explain(error, Path(folder))}"
-            ) from None
-    quantized = Session(target, device)
-    errors = output_errors(expected, [quantized.run(feeds) for feeds in held_out])
-    before, after = best_seconds([original, quantized], held_out)
-    accepted, reason = _verdict(errors, tolerance, before / after, device)
+        answers = [original.run(feeds) for feeds in calibration]
+        lab = Lab(Build(str(model)), device, calibration, answers, tolerance, Path(folder))
+        quantized_nodes, float_nodes = _write_quantized(model, lab, target)
+    quantized, comparison, timed = Session(target, device), Comparison(), held_out[:_TIMED_SAMPLES]
+    for feeds, outputs in zip(held_out, expected, strict=True):
+        comparison.add(outputs, quantized.run(feeds))
+    timing = time_in_turns(
+        lambda: [original.run(feeds) for feeds in timed],
+        lambda: [quantized.run(feeds) for feeds in timed],
+        device,
+    )
+    errors, before = comparison.output_errors, timing.seconds_before / len(timed)
+    accepted, reason = _verdict(errors, tolerance, timing.speedup, device)
     if not accepted:
         remove_model(target)
     return QuantizeReport(
         accepted=accepted,
         reason=reason,
-        error=max(errors.values(), default=0.0),
+        error=comparison.error,
         output_errors=errors,
         tolerance=tolerance,
-        speedup=before / after,
+        speedup=timing.speedup,
         baseline_seconds=before,
-        quantized_seconds=after,
+        quantized_seconds=before / timing.speedup,
         calibration_samples=len(calibration),
         held_out_samples=len(held_out),
         quantized_nodes=quantized_nodes,
@@ -98,55 +102,16 @@ def _split(feeds: list[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
     return [each for index, each in enumerate(feeds) if index not in held], [feeds[i] for i in sorted(held)]
 
 
-def _search(
-    model: Path, original: Session, samples: list[Arrays], tolerance: float, device: Device, target: Path
-) -> tuple[int, int]:
-    """Writes the most quantized model that is within the tolerance, or failing that the fully quantized one.
-
-    Returns how many of its weighted nodes are INT8, and how many are not.
-    """
-    trials = samples[:_TRIAL_SAMPLES]
-    expected = [original.run(feeds) for feeds in trials]
-    if not any(choose(scope) for scope in scopes(read_model(model).graph)):
-        raise InvalidError(
-            f"there is nothing to quantize: the model has no {', '.join(PRODUCTS)} node with float weights"
-        )
-    ranges = calibrate(model, samples, device)
-    unmeasured, ranked = _rank(model, ranges)
-    if not ranked:
-        raise InvalidError("the samples bring no finite values to any node that could be quantized")
-    for kept in _float_counts(len(ranked)):
-        write_quantized(model, ranges, unmeasured | set(ranked[:kept]), device, target)
-        candidate = Session(target, device)
-        errors = output_errors(expected, [candidate.run(feeds) for feeds in trials])
-        del candidate  # The session may have mapped the file that is about to be replaced.
-        if max(errors.values(), default=0.0) <= tolerance:
-            break
-    else:
-        kept = 0
-        write_quantized(model, ranges, unmeasured, device, target)
-    weighted = sum(
-        node.op_type in PRODUCTS for scope in scopes(read_model(model).graph) for node in choose(scope)
-    )
-    return len(ranked) - kept, weighted - len(ranked) + kept
-
-
-def _float_counts(nodes: int) -> Iterator[int]:
-    yield from sorted({math.ceil(share * nodes) for share in _FLOAT_SHARES} - {nodes})
-
-
-def _rank(model: Path, ranges: Ranges) -> tuple[set[str], list[str]]:
-    """The nodes that no sample reached, and the other weighted nodes, most harmed by INT8 first."""
-    unmeasured: set[str] = set()
-    loss: dict[str, float] = {}
-    for scope, measured in zip(scopes(read_model(model).graph), ranges, strict=True):
-        for node in choose(scope):
-            if not measured.keys() >= set(activations(scope, [node])):
-                unmeasured.add(node.name)
-            elif node.op_type in PRODUCTS:
-                rounded = [node.input[0], *(node.output if node.op_type == "Conv" else ())]
-                loss[node.name] = max(measured[name].coarseness for name in rounded)
-    return unmeasured, sorted(loss, key=lambda name: -loss[name])
+def _write_quantized(model: Path, lab: Lab, target: Path) -> tuple[int, int]:
+    """Returns how many of the nodes that multiply by weights are INT8, and how many are not."""
+    proto = read_model(model)
+    load_external_data(proto, model)
+    proto = prepare(proto)
+    ranges, wide = static.search(proto, lab)
+    products = set(static.products(proto))
+    quantize_statically(proto, ranges, wide, lab.device)
+    write_loaded(proto, target)
+    return len(products.difference(wide)), len(products.intersection(wide))
 
 
 def _verdict(errors: dict[str, float], tolerance: float, speedup: float, device: Device) -> tuple[bool, str]:

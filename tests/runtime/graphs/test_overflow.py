@@ -16,8 +16,8 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.fitting import overflow
+from opserve.runtime.graphs.int8 import rewrite
 from opserve.runtime.graphs.reading.inspection import inspect
-from opserve.runtime.graphs.variants.int8 import rewrite
 from opserve.runtime.graphs.variants.quantize import quantize
 from tests import models
 from tests.harness import ROOT
@@ -161,7 +161,7 @@ def test_a_recurrent_layer_is_covered(without_vnni, tmp_path):
 def test_what_quantize_made_on_a_processor_with_vnni_is_exact(without_vnni, tmp_path, monkeypatch):
     monkeypatch.setattr(rewrite, "products_saturate", lambda: False)
     monkeypatch.setattr("opserve.runtime.graphs.variants.quantize._verdict", lambda *_: (True, ""))
-    monkeypatch.setattr("opserve.runtime.graphs.variants.int8.measures._TIMING_SECONDS", 0)
+    monkeypatch.setattr("opserve.runtime.graphs.tuning.timing._SECONDS", 0)
     model = models.parse("(float[N, 32] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=WEIGHTS["trained"])
     samples = [[Tensor.of("x", FEEDS["x"])]] * 4
     quantize(saved(tmp_path, model), samples, 10.0, Device(), tmp_path / "int8.onnx")

@@ -12,11 +12,11 @@ from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import Tensor
 from opserve.runtime.graphs.basics import files
+from opserve.runtime.graphs.int8 import rewrite
 from opserve.runtime.graphs.plans.plan import build_plan
 from opserve.runtime.graphs.proof import prove
+from opserve.runtime.graphs.tuning.timing import Timing
 from opserve.runtime.graphs.variants import quantize as module
-from opserve.runtime.graphs.variants.int8 import rewrite
-from opserve.runtime.graphs.variants.int8.measures import output_errors
 from opserve.runtime.graphs.variants.quantize import quantize
 
 CONVOLUTIONS = """g (T[N,8,6,6] x) => (T[N,8] y) {
@@ -45,7 +45,9 @@ def timings(request, monkeypatch):
     """The seconds that the quick tests pretend to measure: original, then quantized."""
     seconds = [2.0, 1.0]
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(module, "best_seconds", lambda *_: seconds)
+        monkeypatch.setattr(
+            module, "time_in_turns", lambda *_: Timing(*[seconds[0] / seconds[1]] * 3, *seconds)
+        )
     return seconds
 
 
@@ -177,13 +179,6 @@ def test_a_lone_request_is_taken_row_by_row(tmp_path):
 def test_what_cannot_be_quantized_says_why(tmp_path, text, batches, tolerance, message):
     with pytest.raises(InvalidError, match=message):
         quantized(saved(tmp_path, text), batches, tolerance)
-
-
-def test_the_error_of_each_kind_of_output():
-    old = {"score": [3.0, 4.0, -math.inf], "label": [1, 2, 3, 4], "lost": [1.0], "boxes": [1.0, 1.0]}
-    new = {"score": [3.0, 4.5, -math.inf], "label": [1, 2, 3, 9], "lost": [math.nan], "boxes": [1.0]}
-    errors = output_errors(*([{name: np.array(v) for name, v in side.items()}] for side in (old, new)))
-    assert errors == pytest.approx({"score": 0.1, "label": 0.25, "lost": math.inf, "boxes": 1})
 
 
 @pytest.mark.slow

@@ -19,9 +19,10 @@ from opserve.runtime.graphs.basics.walk import reads
 from opserve.runtime.graphs.tuning.kind import Choices, Kind
 from opserve.runtime.graphs.tuning.workpiece import Workpiece
 
-_ELEMENTWISE = frozenset(
-    """Abs Add BiasGelu Cast Clip Div Elu Erf Exp FastGelu Gelu HardSigmoid HardSwish Identity LeakyRelu Log
-    Max Min Mish Mul Neg Pow QuickGelu Reciprocal Relu Sigmoid Softplus Sqrt Sub Swish Tanh Where""".split()
+_ELEMENTWISE = (
+    *("Abs", "Add", "Cast", "Clip", "Div", "Erf", "Exp", "Identity", "Log", "Max", "Min", "Mul", "Neg"),
+    *("Pow", "Reciprocal", "Sqrt", "Sub", "Where", "Elu", "Gelu", "FastGelu", "BiasGelu", "QuickGelu"),
+    *("HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Relu", "Sigmoid", "Softplus", "Swish", "Tanh"),
 )
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceL2", "ReduceMax")

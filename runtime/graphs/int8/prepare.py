@@ -1,13 +1,18 @@
 """Brings a model into the form that the quantizer handles: FP32, folded, with named nodes and weights."""
 
+import contextlib
 import itertools
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from opserve.runtime.core.errors import InvalidError, OpserveError
 from opserve.runtime.engines import quantizer
+from opserve.runtime.engines.session import explain
 from opserve.runtime.graphs.basics.builder import Builder, opset_of
 from opserve.runtime.graphs.basics.files import (
     load_external_data,
@@ -16,26 +21,34 @@ from opserve.runtime.graphs.basics.files import (
     write_loaded,
 )
 from opserve.runtime.graphs.basics.walk import all_graphs, all_nodes, all_tensors, model_graphs, rename
-from opserve.runtime.graphs.variants.int8.choice import scopes
+from opserve.runtime.graphs.int8.choice import scopes
 
 # The first opset with a scale for each channel, and the IR version that goes with it.
 PER_CHANNEL_OPSET, _IR_VERSION = 13, 7
 _OPTIONAL_BIAS_OPSET = 11
 
 
-def prepare(model: Path, folder: Path) -> Path:
-    """A model in `folder` with the same inputs, outputs and results."""
-    proto = read_model(model)
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """Turns any failure of the quantizer into InvalidError. It has no error type, and also asserts."""
+    try:
+        yield
+    except (OpserveError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        reason = explain(error, Path(tempfile.gettempdir()))
+        raise InvalidError(f"the quantizer cannot handle this model: {reason}") from None
+
+
+@refusals()
+def prepare(proto: ModelProto) -> ModelProto:
+    """A model with the same inputs, outputs and results. `proto` must be wholly loaded, and is used up."""
     outputs = [onnx.ValueInfoProto.FromString(value.SerializeToString()) for value in proto.graph.output]
     proto = _upgraded(proto)
-    load_external_data(proto, model)
     _fix_weights(proto)
     _widen(proto)
-    large, plain, folded = needs_external_data(proto), folder / "plain.onnx", folder / "folded.onnx"
     domains = {entry.domain for entry in proto.opset_import}
-    write_loaded(proto, plain)
-    quantizer.fold(plain, folded, with_external_data=large)
-    proto = read_model(folded)
+    proto = _folded(proto)
     domains.update(node.domain for node in all_nodes(proto))
     for unused in [entry for entry in proto.opset_import if entry.domain not in domains]:
         proto.opset_import.remove(unused)
@@ -43,8 +56,21 @@ def prepare(model: Path, folder: Path) -> Path:
         value.CopyFrom(original)
     _detach_sums(proto)
     _name_nodes(proto)
-    folded.write_bytes(proto.SerializeToString())
-    return folded
+    return proto
+
+
+def _folded(model: ModelProto) -> ModelProto:
+    with tempfile.TemporaryDirectory(prefix="opserve-int8-") as folder:
+        is_large, plain, folded = (
+            needs_external_data(model),
+            Path(folder, "plain.onnx"),
+            Path(folder, "model.onnx"),
+        )
+        write_loaded(model, plain)
+        quantizer.fold(plain, folded, with_external_data=is_large)
+        model = read_model(folded)
+        load_external_data(model, folded)
+    return model
 
 
 def _upgraded(model: ModelProto) -> ModelProto:

@@ -4,34 +4,27 @@ Every graph gains one output, a vector of statistics, which its If, Loop or Scan
 All of them combine by taking the maximum, so a branch that did not run reports minus infinity.
 """
 
-from collections.abc import Sequence
-from pathlib import Path
+import copy
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from opserve.runtime.core.device import Device
-from opserve.runtime.core.tensors import Array
-from opserve.runtime.engines.session import Session
 from opserve.runtime.graphs.basics.builder import Builder
-from opserve.runtime.graphs.basics.files import read_model
 from opserve.runtime.graphs.basics.walk import subgraphs
-from opserve.runtime.graphs.variants.int8.choice import activations, choose, is_control_flow, scopes
+from opserve.runtime.graphs.int8.choice import activations, choose, is_control_flow, scopes
+from opserve.runtime.graphs.int8.mixing import Lab
 
-_STATISTICS = 3
+_STATISTICS = 2
 
 
 class Range(NamedTuple):
     lowest: float
     highest: float
-    mean_magnitude: float
 
     @property
-    def coarseness(self) -> float:
-        """The size of one INT8 step against that of a typical value. Outliers make it large."""
-        step = (max(self.highest, 0) - min(self.lowest, 0)) / 255
-        return step / self.mean_magnitude if self.mean_magnitude else 0.0
+    def step(self) -> float:
+        return (max(self.highest, 0) - min(self.lowest, 0)) / 255 or 1.0
 
 
 # For each graph of `scopes`, the ranges by tensor name. A tensor with no finite range is left out.
@@ -39,20 +32,18 @@ Ranges = list[dict[str, Range]]
 _Keys = list[tuple[int, str]]
 
 
-def calibrate(model: Path, samples: Sequence[dict[str, Array]], device: Device) -> Ranges:
-    proto = read_model(model)
+def calibrate(model: ModelProto, lab: Lab) -> Ranges:
+    proto = copy.deepcopy(model)
     watched = [activations(scope, choose(scope)) for scope in scopes(proto.graph)]
     probes = _Probes(Builder(proto, "calibration"), watched)
     vector, keys = probes.measure(proto.graph)
     probes.expose(proto.graph, vector, keys)
-    probed = model.with_name("probed.onnx")
-    probed.write_bytes(proto.SerializeToString())
-    session, name = Session(probed, device), proto.graph.output[-1].name
-    totals = np.max([session.run(feeds, [name])[name] for feeds in samples], axis=0)
+    session, name = lab.open(proto), proto.graph.output[-1].name
+    totals = np.max([session.run(feeds, [name])[name] for feeds in lab.samples], axis=0)
     ranges: Ranges = [{} for _ in watched]
     for (scope, tensor), row in zip(keys, totals.reshape(-1, _STATISTICS).tolist(), strict=True):
         if np.isfinite(row).all():
-            ranges[scope][tensor] = Range(-row[0], row[1], row[2])
+            ranges[scope][tensor] = Range(-row[0], row[1])
     return ranges
 
 
@@ -74,11 +65,7 @@ class _Probes:
         add = self._builder.add
         for tensor in tensors:
             flat = self._builder.add_with_lists("Reshape", tensor, 5, shape=[-1])
-            parts += [
-                add("Neg", add("ReduceMin", flat)),
-                add("ReduceMax", flat),
-                add("ReduceMean", add("Abs", flat)),
-            ]
+            parts += [add("Neg", add("ReduceMin", flat)), add("ReduceMax", flat)]
             keys.append((scope, tensor))
         self._builder.append_to(graph)
         return parts, keys

@@ -1,38 +1,32 @@
 """Applies onnxruntime's quantizer, which reads one graph, to every graph of a model."""
 
-from collections.abc import Collection, Mapping
-from graphlib import TopologicalSorter
-from pathlib import Path
+from collections.abc import Collection
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from opserve.runtime.core.device import Device
 from opserve.runtime.engines import quantizer
 from opserve.runtime.graphs.basics.builder import Builder
-from opserve.runtime.graphs.basics.files import load_external_data, read_model, write_loaded
-from opserve.runtime.graphs.basics.walk import all_graphs, reads, rename, tensor_names
+from opserve.runtime.graphs.basics.walk import drop_unused_weights, rename, sort_nodes, tensor_names
 from opserve.runtime.graphs.fitting.overflow import products_saturate
-from opserve.runtime.graphs.variants.int8.calibration import Range, Ranges
-from opserve.runtime.graphs.variants.int8.choice import Scope, activations, choose, exposed_names, scopes
-from opserve.runtime.graphs.variants.int8.prepare import PER_CHANNEL_OPSET
+from opserve.runtime.graphs.int8.calibration import Range, Ranges
+from opserve.runtime.graphs.int8.choice import Scope, activations, choose, exposed_names, scopes
+from opserve.runtime.graphs.int8.prepare import PER_CHANNEL_OPSET, refusals
 
 
-def write_quantized(
-    model: Path, ranges: Ranges, excluded: Collection[str], device: Device, target: Path
-) -> None:
-    proto = read_model(model)
-    load_external_data(proto, model)
+@refusals()
+def quantize_statically(proto: ModelProto, ranges: Ranges, excluded: Collection[str], device: Device) -> None:
+    """Changes a prepared model in place. The nodes named in `excluded` stay in FP32."""
     builder = Builder(proto, "int8")
     for scope, measured in zip(scopes(proto.graph), ranges, strict=True):
         if nodes := choose(scope, excluded):
             _quantize_graph(proto, scope, nodes, dict(measured), builder, device)
-    used = {name for node in proto.graph.node for name in reads(node)}
-    used.update(value.name for graph in all_graphs(proto.graph) for value in graph.output)
-    for graph in all_graphs(proto.graph):
-        for index in reversed(range(len(graph.initializer))):
-            if graph.initializer[index].name not in used:
-                del graph.initializer[index]
-    write_loaded(proto, target)
+    drop_unused_weights(proto)
+
+
+def has_seven_bit_weights(device: Device) -> bool:
+    """Where 8-bit weights would need a slower kernel to stay exact, 7 bits keep the fast one."""
+    return not device.is_accelerator and products_saturate()
 
 
 def _quantize_graph(
@@ -53,8 +47,7 @@ def _quantize_graph(
         {name: (each.lowest, each.highest) for name, each in ranges.items() if name in names},
         device,
         per_channel=builder.opset >= PER_CHANNEL_OPSET,
-        # Where 8-bit weights would need a slower kernel to stay exact, 7 bits keep the fast one.
-        seven_bit_weights=not device.is_accelerator and products_saturate(),
+        seven_bit_weights=has_seven_bit_weights(device),
     )
     if graph is not model.graph:
         # The quantizer's names are unique in this graph only.
@@ -64,7 +57,8 @@ def _quantize_graph(
                 tensor.name = unique if tensor.name == name else tensor.name
     graph.initializer.extend(quantized.initializer)
     del graph.node[:], graph.value_info[:]
-    graph.node.extend(_in_order(quantized))
+    graph.node.extend(quantized.node)
+    sort_nodes(graph)
 
 
 def _read_through_copies(
@@ -107,14 +101,3 @@ def _as_model(model: ModelProto, scope: Scope, nodes: list[NodeProto], builder: 
     kept = exposed_names(scope.graph)
     graph.output.extend(value for value in graph.value_info if value.name in kept)
     return alone
-
-
-def _in_order(graph: GraphProto) -> list[NodeProto]:
-    writers: Mapping[str, int] = {
-        name: index for index, node in enumerate(graph.node) for name in node.output
-    }
-    needs = {
-        index: [writers[name] for name in reads(node) if name in writers]
-        for index, node in enumerate(graph.node)
-    }
-    return [graph.node[index] for index in TopologicalSorter(needs).static_order()]
