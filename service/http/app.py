@@ -24,6 +24,8 @@ from opserve.service.http.routes import (
     repository,
     server,
     state,
+    task,
+    texts,
     traffic,
 )
 from opserve.service.http.routes.common import BODY_TYPES, SCHEMA_REFERENCE, Error, content_of
@@ -35,7 +37,7 @@ def supervisor_app(front: Front, supervisor: Supervisor, totals: Totals) -> Fast
     app = _app(front)
     app.state.supervisor, app.state.totals = supervisor, totals
     # The server's routes come first: /v2/models/stats must not be taken for a model.
-    for module in (server, models, traffic, batching, examples, state, profiles, repository, console):
+    for module in (server, models, traffic, batching, examples, state, task, profiles, repository, console):
         app.include_router(module.route.router)
     app.openapi = functools.cache(functools.partial(_openapi, app))  # type: ignore[method-assign]
     return app
@@ -59,6 +61,7 @@ def _app(front: Front) -> FastAPI:
     )
     app.state.front = front
     app.include_router(inference.route.router)
+    app.include_router(texts.route.router)
     app.add_exception_handler(HTTPException, _routing_error)
     app.add_exception_handler(RequestValidationError, _query_error)
     app.add_middleware(_Failures)

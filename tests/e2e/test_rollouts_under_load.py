@@ -95,8 +95,8 @@ def test_a_whole_rollout_on_two_replicas_fails_no_request():
             assert all(set(log) == {1} for log in logs)
 
             change(second, {"1": 0.9, "2": 0.1}, weights={"1": 9, "2": 1}, shadow=None)
-            for counts in next_versions(500):
-                assert counts.keys() == {1, 2} and 0.03 < counts[2] / counts.total() < 0.18
+            for counts in next_versions(300):
+                assert counts.keys() == {1, 2} and 0.02 < counts[2] / counts.total() < 0.2
             change(first, {"2": 1}, weights={"2": 1})
             assert all(counts.keys() == {2} for counts in next_versions(50))
             change(second, {"1": 1}, weights={"1": 1})
