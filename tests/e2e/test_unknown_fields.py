@@ -14,7 +14,8 @@ from tests.harness import error, request
 MODEL = "unknown_fields"
 X = {"x": models.floats(2, 4)}
 # Inference changes nothing, and Triton defines the repository's routes.
-LENIENT = ("/infer", "/v2/reformat", "/v2/repository/index", "/load", "/unload")
+INFERENCE = ("/infer", "/v2/reformat", ":predict", "/embeddings", "/rerank")
+LENIENT = (*INFERENCE, "/v2/repository/index", "/load", "/unload")
 
 APP = supervisor_app(None, None, None)
 CHANGING = [
