@@ -1,14 +1,17 @@
 """Holding, sharing, shadowing, promoting and rolling back. Version N adds N, so its replies identify it."""
 
 import io
+import shutil
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests import models
+from tests.e2e.text import folders
 from tests.harness import arrays, error, eventually
 
 X = {"x": np.array([[3, 4]], np.float32)}
@@ -188,3 +191,27 @@ def test_the_commands(server, name, tmp_path):
     assert "90.0%" in shown and "is now FP32 [-1, 8]" in shown and "shadows 50%" in shown
     assert traffic(server, name)["shares"] == {"1": 0.9, "2": 0.1}
     assert "--weights cannot take 'two'" in run("traffic", name, "--weights", "two")
+
+
+def test_the_task_routes_follow_the_weights_and_are_shadowed(server, name, tmp_path):
+    folder = folders.write(tmp_path / name, files={"modules.json": folders.steps("Pooling", "Normalize")})
+    archive = Path(shutil.make_archive(str(folder), "zip", folder))
+    texts = [folders.text(words, words) for words in (5, 1, 12)]
+    for version, pooling in enumerate(("mean", "cls", "mean"), 1):
+        server.upload(name, archive)
+        server.patch(
+            f"/v2/models/{name}/versions/{version}/task", json={"pooling": pooling}
+        ).raise_for_status()
+    expected = {pooling: folders.embeddings(texts, pooling) for pooling in ("mean", "cls")}
+
+    def poolings_used():
+        data = server.post("/v1/embeddings", json={"model": name, "input": texts}).json()["data"]
+        vectors = [each["embedding"] for each in data]
+        return tuple(each for each, wanted in expected.items() if np.allclose(vectors, wanted, atol=1e-4))
+
+    traffic(server, name, weights={"1": 1, "2": 1}, shadow={"version": 3})
+    assert {poolings_used() for _ in range(40)} == {("mean",), ("cls",)}
+    eventually(lambda: traffic(server, name)["comparison"]["requests"], 60)
+    compared = traffic(server, name)["comparison"]
+    assert compared["error"] < 1e-4
+    assert compared["dropped"] and "task settings" in compared["last_failure"]

@@ -129,6 +129,7 @@ def test_a_shadow_that_crashes_or_hangs_hurts_no_caller(fault):
             return traffic(server, "m")["comparison"]["failures"]
 
         eventually(has_failed, 90)
-        assert has_failed() and server.devices()[0]["pid"] == worker
+        eventually(lambda: has_failed() and traffic(server, "m")["comparison"]["dropped"], 90)
+        assert server.devices()[0]["pid"] == worker
         assert fault in traffic(server, "m")["comparison"]["last_failure"]
         assert server.metric("opserve_requests_total", model="m", version="2") == 0
