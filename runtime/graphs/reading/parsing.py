@@ -8,7 +8,7 @@ from onnx import ModelProto
 from opserve.runtime.core.bundle import inside
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.graphs.basics.files import is_external, read_model
-from opserve.runtime.graphs.basics.walk import all_tensors, tensor_bytes
+from opserve.runtime.graphs.basics.walk import all_nodes, all_tensors, tensor_bytes
 from opserve.runtime.graphs.reading import formats
 
 
@@ -20,14 +20,16 @@ def parse(model: Path) -> ModelProto:
         raise formats.not_a_model(model) from None
     if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
         raise formats.not_a_model(model)
-    for text in _shown_texts(proto):
+    for text in _needed_texts(proto):
         if isinstance(text, bytes):
             raise InvalidError(f"the model is damaged: its name or property {text[:64]!r} is not UTF-8")
     return proto
 
 
-def _shown_texts(proto: ModelProto) -> Iterator[str | bytes]:
-    """The texts that clients see in metadata. Protobuf returns bytes for a text that is not UTF-8."""
+def _needed_texts(proto: ModelProto) -> Iterator[str | bytes]:
+    """The ops' names, and what clients see in metadata. Protobuf returns bytes for what is not UTF-8."""
+    for node in all_nodes(proto):
+        yield from (node.op_type, node.domain)
     for value in (*proto.graph.input, *proto.graph.output):
         yield value.name
         yield from (size.dim_param for size in value.type.tensor_type.shape.dim)
