@@ -24,9 +24,12 @@ class _BaseRuntime:
         run_timeout: float = 60.0,
         memory_budget: int | None = None,
         reduced_precision: bool = False,
+        tolerance: float = 0.0,
     ) -> None:
         """The options are those of `opserve serve`, in seconds and bytes. Without `store` nothing is kept."""
-        self._embedded = Embedded(settings_of(store, devices, run_timeout, memory_budget, reduced_precision))
+        self._embedded = Embedded(
+            settings_of(store, devices, run_timeout, memory_budget, reduced_precision, tolerance)
+        )
         self._thread = LoopThread(self._embedded.stop)
         # At exit there is nothing to do: the child processes and the working files go with this process.
         weakref.finalize(self, self._thread.close).atexit = False

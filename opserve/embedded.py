@@ -12,6 +12,7 @@ from opserve.inputs import to_tensor
 from opserve.runtime.core import errors
 from opserve.runtime.core.request import DEFAULT_OPTIONS
 from opserve.runtime.core.tensors import Array
+from opserve.runtime.core.tolerance import checked_tolerance
 from opserve.runtime.files import archives
 from opserve.runtime.lifecycle.local_files import files_to_pack
 from opserve.runtime.runtime import RuntimeSettings, Supervisor
@@ -109,6 +110,7 @@ def settings_of(
     run_timeout: float,
     memory_budget: int | None,
     reduced_precision: bool,
+    tolerance: float,
 ) -> RuntimeSettings:
     if memory_budget is not None and not (isinstance(memory_budget, int) and memory_budget > 0):
         raise errors.InvalidError(f"memory_budget is a whole number of bytes above 0, not {memory_budget!r}")
@@ -120,6 +122,7 @@ def settings_of(
         run_timeout_seconds=min(_checked_seconds("run_timeout", run_timeout), 1e6),
         memory_budget_bytes=memory_budget,
         reduced_precision=reduced_precision,
+        tolerance=checked_tolerance(tolerance),
         profile_interval_seconds=0,  # Nothing here would read the samples.
     )
 

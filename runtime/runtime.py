@@ -12,6 +12,7 @@ import msgspec
 from opserve.runtime.core import errors
 from opserve.runtime.core.allowance import Allowance
 from opserve.runtime.core.background import Background
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Report, WorkerSettings
 from opserve.runtime.core.model import Identity
@@ -35,6 +36,9 @@ from opserve.runtime.lifecycle.settings import SettingsEditor
 from opserve.runtime.lifecycle.sources.folders import FolderSource
 from opserve.runtime.lifecycle.sources.store import StoreSource
 from opserve.runtime.lifecycle.sources.unserved import Notice
+from opserve.runtime.lifecycle.tuning.choices import Choices
+from opserve.runtime.lifecycle.tuning.search import Searcher
+from opserve.runtime.lifecycle.tuning.tuner import Tuner
 from opserve.runtime.lifecycle.uploads import Uploads
 from opserve.runtime.lifecycle.variants import Variants
 from opserve.runtime.lifecycle.version import Version
@@ -48,6 +52,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _LOAD_SECONDS = 600.0
 _QUANTIZE_SECONDS = 3600.0
+# At the lowest priority, a candidate may get only a hundredth of a busy core.
+_UNASKED_CANDIDATE_SECONDS = 3 * 3600.0
 _SWEEP_SECONDS = 3600.0
 _WAIT_FOR_LOAD_SECONDS = 30.0
 
@@ -66,6 +72,10 @@ class RuntimeSettings(msgspec.Struct, frozen=True, kw_only=True):
     run_timeout_seconds: float = 60.0
     # 0 turns sampling off.
     profile_interval_seconds: float = 60.0
+    # The error that a faster build may have, for versions that have no tolerance of their own.
+    tolerance: float = 0.0
+    # Without this, no samples are kept and a search happens only when asked for.
+    tunes_unasked: bool = True
     memory_budget_bytes: int | None = None
     max_queue_rows: int = 100_000
     max_queue_bytes: int = 1 << 30
@@ -145,6 +155,7 @@ class Supervisor:
             settings.run_timeout_seconds,
             settings.max_model_bytes,
             settings.pooling,
+            settings.tolerance,
         )
         self.registry = registry = Registry(self.executor, loader)
         paths = list(settings.paths)
@@ -168,8 +179,21 @@ class Supervisor:
         self.profiler = Profiler(
             registry, [each.device for each in self.devices], pool, sandbox, blocking_sandbox
         )
+        background_sandbox = self._new_sandbox(1, _UNASKED_CANDIDATE_SECONDS, is_background=True)
+        searcher = Searcher(self._new_sandbox(2, load_seconds), background_sandbox, scratch)
+        self.tuner = Tuner(
+            registry,
+            loader,
+            self.settings_editor,
+            searcher,
+            Choices(store),
+            scratch,
+            self.devices,
+            settings.tunes_unasked,
+        )
 
-        for part in (self.executor.shadows, registry, store_source, folder_source, self._background):
+        parts = self.executor.shadows, registry, self.tuner, store_source, folder_source, self._background
+        for part in parts:
             defer(part.stop)
         folder_source.claim()
         await store.check_format()
@@ -218,26 +242,42 @@ class Supervisor:
     def read_versions(self) -> list[VersionReading]:
         return [each.read() for each in self.registry if each.loaded or each.failure or each.is_loading]
 
-    # Workers call the next three methods, which make up `WorkerEvents`.
+    # Workers call the next four methods, which make up `WorkerEvents`.
 
-    def profiled(self, device: Device, key: int, runs: list[RunTrace]) -> None:
+    def profiled(self, device: Device, key: int, build: Build | None, runs: list[RunTrace]) -> None:
+        version = self.registry.by_key.get(key)
+        if version and version.placements[device.name].build != build:
+            return  # The window closed as its build was being replaced.
         if self.profiler.record(device, key, runs):
             self._observer.profiled(key, device, runs)
+
+    def distrusted(self, worker: WorkerSettings, key: int, build: Build, reason: str) -> None:
+        self.tuner.distrusted(worker, key, build, reason)
 
     def judged(self, key: int, plan: RowPlan) -> None:
         if version := self.registry.by_key.get(key):
             version.judge(plan)
-            self._background.start(self.registry.update(version))
+            self._background.start(self._announce(version))
 
     async def put_back(self, key: int) -> None:
         if version := self.registry.by_key.get(key):
             await self._loader.files_of(version)
+            await self.tuner.put_back(version)
+
+    async def _announce(self, version: Version) -> None:
+        # The lock keeps this from naming the old build to a worker that is swapping it for another.
+        async with self.registry.lock(version.base.name):
+            await self.registry.update(version)
 
     def _new_sandbox(
-        self, slots: int, seconds: float, environment: Mapping[str, str] | None = None
+        self,
+        slots: int,
+        seconds: float,
+        environment: Mapping[str, str] | None = None,
+        is_background: bool = False,
     ) -> Sandbox:
         environment = {**environment_with_libraries(self.settings.ops_libraries), **(environment or {})}
-        sandbox = Sandbox(self.scratch, calls.PRELOADED, slots, seconds, environment)
+        sandbox = Sandbox(self.scratch, calls.PRELOADED, slots, seconds, environment, is_background)
         self._cleanup.push_async_callback(sandbox.stop)
         return sandbox
 
@@ -245,7 +285,12 @@ class Supervisor:
         settings = self.settings
         budget_bytes = settings.memory_budget_bytes or default_budget_bytes
         worker_settings = WorkerSettings(
-            device, settings.run_timeout_seconds, run_bytes, budget_bytes, settings.profile_interval_seconds
+            device,
+            settings.run_timeout_seconds,
+            run_bytes,
+            budget_bytes,
+            settings.profile_interval_seconds,
+            keeps_samples=settings.tunes_unasked,
         )
         environment = {"TMPDIR": str(self.scratch.root), **environment_with_libraries(settings.ops_libraries)}
         workers = DeviceWorkers(worker_settings, self, environment)
@@ -276,11 +321,13 @@ class Supervisor:
                 log.error("the start-up models cannot be loaded yet: %s", errors.as_failure(error))
                 await asyncio.sleep(_POLL_SECONDS)
         self.has_started.set()
+        await self.tuner.tidy()
         for chore in (
             self._store_source.sync,
             self._folder_source.poll,
             self.sequences.expire,
             self.pool.trim,
+            self.tuner.tidy,
         ):
             self._background.every(_POLL_SECONDS, chore)
         while True:

@@ -2,9 +2,11 @@
 
 from typing import Protocol
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
 from opserve.runtime.core.model import Model
 from opserve.runtime.core.rows import RowPlan
+from opserve.runtime.core.tensors import StoredTensor
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.core.traffic import Traffic
 
@@ -27,6 +29,9 @@ class WorkerCalls(Protocol):
     async def lend(self, keys: list[int]) -> None:
         """Returns once the memory budget has room for the spare worker to hold these models."""
 
+    async def samples(self, key: int) -> list[list[StoredTensor]]:
+        """A version's latest distinct requests, in the model's own shapes."""
+
     async def status(self) -> Status:
         """The heartbeat. Each call also starts the worker's housekeeping."""
 
@@ -34,8 +39,11 @@ class WorkerCalls(Protocol):
 class SupervisorCalls(Protocol):
     """A worker calls these in the supervisor."""
 
-    async def profiled(self, key: int, runs: list[RunTrace]) -> None:
-        """Hands over the runs of a finished profile window."""
+    async def profiled(self, key: int, build: Build | None, runs: list[RunTrace]) -> None:
+        """Hands over the runs of a finished profile window. Layout conversions have no build."""
+
+    async def distrusted(self, key: int, build: Build, reason: str) -> None:
+        """Reports that a tuned build has drifted, or has failed where the original did not."""
 
     async def judged(self, key: int, plan: RowPlan) -> None:
         """Reports what a trial, or a failed run, has shown about a model's rows."""

@@ -78,6 +78,8 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     is_spare: bool = False
     # For the main worker: the keys of the models that the spare has open.
     lent: tuple[int, ...] = ()
+    # Whether to keep samples of requests, for tuning.
+    keeps_samples: bool = False
 
 
 class Hosting(msgspec.Struct):
@@ -90,6 +92,12 @@ class Hosting(msgspec.Struct):
     build: Build
     warm_up: list[Tensor] | None = None
     eager: bool = True
+    # Set if the build is a tuned one: the same version with its original build.
+    original: "Hosting | None" = None
+    # Set if the build is narrower than the original: the error that live checks allow it.
+    tolerance: float | None = None
+    # Set on such an `original`: the tuned build.
+    stands_in_for: Build | None = None
 
 
 class Opened(msgspec.Struct):
@@ -98,6 +106,18 @@ class Opened(msgspec.Struct):
     open_seconds: float = 0.0
     warm_up_seconds: float = 0.0
     cpu_fallback_nodes: int = 0
+
+
+class Usage(msgspec.Struct, array_like=True):
+    """What tuning needs to know of a version's traffic on one device."""
+
+    samples: int = 0
+    # The time of the runs that a faster build would noticeably shorten.
+    engine_seconds: float = 0.0
+    batch_rows: float = 0.0
+    idle_seconds: float = 0.0
+    # The error of a narrower build in the latest live checks.
+    live_error: float | None = None
 
 
 class Status(msgspec.Struct):
@@ -111,3 +131,5 @@ class Status(msgspec.Struct):
     utilization: float | None = None
     # The worker's loop has not come round since the last heartbeat, although no run holds it up.
     is_loop_late: bool = False
+    # By key, for the versions that have had traffic.
+    usage: dict[int, Usage] = {}

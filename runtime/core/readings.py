@@ -30,3 +30,16 @@ class QueueReading(msgspec.Struct, frozen=True):
     # At 1, a device's queue refuses work.
     fill_by_device: dict[str, float]
     waiting_by_key: dict[int, int]
+
+
+class BuildReading(msgspec.Struct, frozen=True):
+    """A version for which a search has ended, on one device."""
+
+    name: str
+    number: int
+    device: str
+    tolerance: float
+    # Set once a narrower build that serves has been checked.
+    live_error: float | None
+    # Whether the winner was withdrawn because it drifted or failed.
+    is_reverted: bool

@@ -28,6 +28,7 @@ R = TypeVar("R")
 
 _IDLE_SECONDS = 10
 _ASLEEP_SECONDS = 15.0
+_LOWEST_PRIORITY = 19
 _PRELOADED = "SANDBOX_PRELOADED"
 
 
@@ -41,8 +42,14 @@ class Sandbox:
         concurrency: int,
         seconds: float,
         environment: Mapping[str, str] | None = None,
+        is_background: bool = False,
     ) -> None:
-        """The template imports the module `preloaded`. `seconds` is the time limit of each call."""
+        """The template imports the module `preloaded`. `seconds` is the time limit of each call.
+
+        With `is_background`, calls run at the lowest priority, and their time is summed in `cpu_seconds`.
+        """
+        self.cpu_seconds = 0.0
+        self._is_background = is_background
         self._scratch, self._seconds = work, seconds
         self._environment = {"TMPDIR": str(work.root), _PRELOADED: preloaded, **(environment or {})}
         # By function name: how long its next call may sleep. Each stall doubles that, because a slow volume
@@ -87,6 +94,7 @@ class Sandbox:
         name, seconds = f"{function.__module__}:{function.__name__}", self._seconds
         child, template = await self._take()
         limits = stalls.Limits(self._asleep_seconds.pop(name, _ASLEEP_SECONDS), math.inf)
+        before = _cpu_seconds(child.pid) if self._is_background else 0.0
         answer = template.call_by_name(name, function, args, kwargs)
         try:
             async with asyncio.timeout(seconds):
@@ -97,6 +105,8 @@ class Sandbox:
             self._asleep_seconds[name] = 2 * limits.asleep_seconds
             raise errors.UnavailableError(f"the process that reads the model {error}; try again") from None
         finally:
+            if self._is_background:
+                self.cpu_seconds += max(0.0, _cpu_seconds(child.pid) - before)
             # A template that stalled or ran out of descriptors or threads is not used again.
             if answer.cancelled() or isinstance(answer.exception(), errors.UnavailableError):
                 self._background.start(child.end())
@@ -111,6 +121,8 @@ class Sandbox:
                 return child, template
             await child.end()
         child = Child(f"{__name__}:serve", "sandbox", environment=self._environment)
+        if self._is_background:
+            os.setpriority(os.PRIO_PROCESS, child.pid, _LOWEST_PRIORITY)
         return child, await child.connect()
 
     def _keep(self, child: Child, template: peer.Peer[Any]) -> None:
@@ -125,6 +137,14 @@ def _with_forks(pid: int) -> Iterator[int]:
     yield pid
     with contextlib.suppress(psutil.Error):
         yield from (each.pid for each in psutil.Process(pid).children())
+
+
+def _cpu_seconds(pid: int) -> float:
+    """The processor time of a template and its forks, whether they have ended or not."""
+    try:
+        return sum(sum(psutil.Process(each).cpu_times()[:4]) for each in _with_forks(pid))
+    except psutil.Error:
+        return 0.0
 
 
 def serve(connection: socket.socket) -> None:

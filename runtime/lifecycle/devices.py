@@ -12,7 +12,9 @@ from opserve.runtime.core.calls import WorkerCalls
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
 from opserve.runtime.core.readings import DeviceReading
+from opserve.runtime.core.tensors import StoredTensor
 from opserve.runtime.engines import discovery, gauges
+from opserve.runtime.ipc.peer import PeerLostError
 from opserve.runtime.ipc.process import address_of
 from opserve.runtime.lifecycle.workers import WorkerEvents, WorkerProcess
 from opserve.runtime.serving.pool import Endpoint
@@ -32,7 +34,9 @@ class DeviceWorkers:
         self.settings, self.device = settings, settings.device
         self.hostings: dict[int, Hosting] = {}
         self.main = WorkerProcess(settings, events, self.hostings, environment)
-        spare = msgspec.structs.replace(settings, profile_interval_seconds=0, is_spare=True)
+        spare = msgspec.structs.replace(
+            settings, profile_interval_seconds=0, is_spare=True, keeps_samples=False
+        )
         self._spare = WorkerProcess(spare, events, self.hostings, environment, self.main)
         self._background = Background()
         self.endpoint = Endpoint(
@@ -89,6 +93,13 @@ class DeviceWorkers:
         if opened:
             self.status.resident = list({*self.status.resident, key})
         return opened
+
+    async def samples(self, key: int) -> list[list[StoredTensor]]:
+        """A version's latest requests. A worker that has ended has taken them along."""
+        try:
+            return await self.main.peer.call(WorkerCalls.samples, key) if self.main.peer else []
+        except PeerLostError:
+            return []
 
     def drop(self, key: int) -> None:
         self.hostings.pop(key, None)

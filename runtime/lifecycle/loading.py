@@ -46,6 +46,7 @@ class Loader:
         run_timeout_seconds: float,
         max_bytes: int,
         default_pooling: Pooling | None = None,
+        default_tolerance: float = 0.0,
     ) -> None:
         self._sandbox, self._scratch = sandbox, scratch
         self._devices = devices
@@ -53,10 +54,15 @@ class Loader:
         self._run_timeout_seconds = run_timeout_seconds
         self._max_bytes = max_bytes
         self._default_pooling = default_pooling
+        self._default_tolerance = default_tolerance
         self._keys = itertools.count(1)
 
     def devices_of(self, model: Model) -> list[DeviceWorkers]:
         return [each for each in self._devices if not model.devices or each.device.name in model.devices]
+
+    def tolerance_of(self, version: Version) -> float:
+        tolerance = version.settings.tolerance
+        return self._default_tolerance if tolerance is None else tolerance
 
     async def unpack(self, file: Path, folder: Path) -> Bundle:
         try:
@@ -133,7 +139,8 @@ class Loader:
         if model.pipeline:
             return
         device, seconds = self.devices_of(model)[0].device, self._run_timeout_seconds
-        build = version.placements[device.name].build
+        build = version.original
+        assert build is not None
         try:
             trial = await self._sandbox.call(calls.try_example, model, build, device, inputs, seconds)
         except (errors.CrashError, errors.DeadlineError) as error:
@@ -147,9 +154,9 @@ class Loader:
             if failure:
                 raise failure
 
-    async def place(self, version: Version, device: str, build: Build) -> None:
+    async def place(self, version: Version, device: str, build: Build, is_exact: bool) -> None:
         """Opens another build beside the one on the device, which goes on serving if this raises."""
-        await self._host(version, device, placement := Placement(build), eager=True, make_room=True)
+        await self._host(version, device, placement := Placement(build, is_exact), eager=True, make_room=True)
         version.placements[device] = placement
 
     async def discard(self, version: Version) -> None:
@@ -161,7 +168,11 @@ class Loader:
         self, version: Version, device: str, placement: Placement, eager: bool, make_room: bool
     ) -> None:
         warm_up = None if version.warm_up is None else list(version.warm_up)
-        hosting = Hosting(model=version.model, build=placement.build, warm_up=warm_up, eager=eager)
+        build = placement.build
+        hosting = Hosting(version.run_by(build), build, warm_up, eager)
+        if version.original and build != version.original:
+            hosting.original = Hosting(version.model, version.original, warm_up, stands_in_for=build)
+            hosting.tolerance = None if placement.is_exact else self.tolerance_of(version)
         workers = next(each for each in self._devices if each.device.name == device)
         if opened := await workers.host(hosting, make_room):
             placement.opened = opened

@@ -228,12 +228,12 @@ class Registry:
             self._traffic[name] = traffic
         await _wait_briefly(self._reroute(name))
 
-    async def swap_build(self, version: Version, device: str, build: Build) -> None:
+    async def swap_build(self, version: Version, device: str, build: Build, is_exact: bool = True) -> None:
         """Makes a device run the version with another build. If the build cannot open, the old one stays."""
         async with self.lock(version.base.name):
             if not (self._serves(version) and device in version.placements):
                 raise errors.NotFoundError(f"{version.base.title} is not served on device '{device}'")
-            await self._loader.place(version, device, build)
+            await self._loader.place(version, device, build, is_exact)
 
     async def remove(self, name: str, numbers: Iterable[int]) -> None:
         """Takes versions out of service and forgets them. Returns once no new request can reach them."""

@@ -15,6 +15,7 @@ from opserve.runtime.core.model import Batching, Model
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.tasks import with_settings
 from opserve.runtime.core.tensors import Tensor
+from opserve.runtime.core.tolerance import checked_tolerance
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.serving import sequences
 from opserve.runtime.serving.binding import Binder
@@ -47,6 +48,8 @@ class Placement:
     """The build that a version runs on one device, and what is known of that build there."""
 
     build: Build
+    # False for a narrower build, which the worker keeps checking against the original.
+    is_exact: bool = True
     opened: Opened | None = None
     # The runs of the latest profile window.
     samples: list[RunTrace] = field(default_factory=list)
@@ -76,6 +79,15 @@ class Version:
     def model(self) -> Model:
         return configured(self.base, self.settings)
 
+    def run_by(self, *builds: Build) -> Model:
+        """The model as these builds batch it, or else as those that serve do."""
+        model, builds = self.model, builds or tuple(each.build for each in self.placements.values())
+        if not (builds and all(each.any_batch for each in builds)):
+            return model
+        reason = "rows are independent, and tuning has made the export's fixed batch variable"
+        rows = msgspec.structs.replace(model.rows, fixed_rows=None, reason=reason)
+        return msgspec.structs.replace(model, rows=rows)
+
     @property
     def opened(self) -> dict[str, Opened]:
         return {device: each.opened for device, each in self.placements.items() if each.opened}
@@ -95,6 +107,7 @@ def configured(base: Model, settings: VersionSettings) -> Model:
             f"the batching settings are not valid: {error}; the fields are max_batch_size (rows, or null), "
             "max_queue_delay_ms and mode (auto, on or off)"
         ) from None
+    checked_tolerance(settings.tolerance or 0)
     chosen = settings.state or base.state
     is_stateful = chosen and (chosen.links or chosen.controls)
     task = with_settings(base.task, settings.task)

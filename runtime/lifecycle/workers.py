@@ -12,6 +12,7 @@ from typing import Protocol
 import msgspec
 
 from opserve.runtime.core import errors
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
@@ -32,7 +33,8 @@ _WAIT_FOR_START_SECONDS = 30.0
 
 
 class WorkerEvents(Protocol):
-    def profiled(self, device: Device, key: int, runs: list[RunTrace]) -> None: ...
+    def profiled(self, device: Device, key: int, build: Build | None, runs: list[RunTrace]) -> None: ...
+    def distrusted(self, worker: WorkerSettings, key: int, build: Build, reason: str) -> None: ...
     def judged(self, key: int, plan: RowPlan) -> None: ...
     async def put_back(self, key: int) -> None:
         """Restores a model's working files, if they were deleted."""
@@ -80,8 +82,11 @@ class WorkerProcess(SupervisorCalls):
         has_closed_models = not self._hostings.keys() <= set(self.status.resident)
         return self.is_failing or (self._short_since is not None and has_closed_models)
 
-    async def profiled(self, key: int, runs: list[RunTrace]) -> None:
-        self._events.profiled(self.device, key, runs)
+    async def profiled(self, key: int, build: Build | None, runs: list[RunTrace]) -> None:
+        self._events.profiled(self.device, key, build, runs)
+
+    async def distrusted(self, key: int, build: Build, reason: str) -> None:
+        self._events.distrusted(self.settings, key, build, reason)
 
     async def judged(self, key: int, plan: RowPlan) -> None:
         self._events.judged(key, plan)

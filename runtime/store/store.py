@@ -22,6 +22,7 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_VERSION = (1 << 63) - 1
 RECORD = "version"
+_CHOICES = "tuning"
 SETTING_FIELDS = VersionSettings.__struct_fields__
 # A model's traffic belongs to no one version, so its files are kept under the number 0.
 TRAFFIC_FIELDS = ("weights", "shadow")
@@ -132,6 +133,21 @@ class Store:
 
         await self._attempt(save)
 
+    async def tuned(self) -> set[tuple[str, str]]:
+        """The names and version numbers that have a choice of build, for whichever hardware."""
+        names = await self._attempt(lambda: [each.name for each in self._objects.list(_CHOICES)])
+        return {name.rpartition(".")[0].rpartition("@")[::2] for name in names}
+
+    async def choice(self, name: str, version: int, circumstances: str, kind: type[T]) -> T | None:
+        return await self._attempt(lambda: self._read(_key(name, version, circumstances, _CHOICES), kind))
+
+    async def save_choice(self, name: str, version: int, circumstances: str, choice: msgspec.Struct) -> None:
+        def save() -> None:
+            self._mark()
+            self._objects.write(_key(name, version, circumstances, _CHOICES), msgspec.json.encode(choice))
+
+        await self._attempt(save)
+
     async def sweep(self) -> None:
         """Removes the files that interrupted uploads left behind."""
         await self._attempt(self._sweep)
@@ -208,6 +224,9 @@ class Store:
         self._objects.write(_key(name, version, RECORD), b"")
         for key in (f"blobs/{record.blob}", *(_key(name, version, field) for field in SETTING_FIELDS)):
             self._objects.delete(key)
+        for each in list(self._objects.list(_CHOICES)):
+            if each.name.rpartition(".")[0] == f"{name}@{version}":
+                self._objects.delete(f"{_CHOICES}/{each.name}")
         return True
 
     def _sweep(self) -> None:
@@ -238,5 +257,5 @@ class StoreDownError(errors.UnavailableError):
         self.cause = cause
 
 
-def _key(name: str, version: int, kind: str) -> str:
-    return f"index/{name}@{version}.{kind}"
+def _key(name: str, version: int, kind: str, folder: str = "index") -> str:
+    return f"{folder}/{name}@{version}.{kind}"

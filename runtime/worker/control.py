@@ -15,10 +15,12 @@ from typing import TypeVar
 from opserve.runtime.core import host
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
-from opserve.runtime.core.messages import Hosting, Opened, Status, WorkerSettings
+from opserve.runtime.core.messages import Hosting, Opened, Status, Usage, WorkerSettings
+from opserve.runtime.core.tensors import StoredTensor
 from opserve.runtime.engines import gauges
 from opserve.runtime.engines.probe import Probe
 from opserve.runtime.ipc.peer import Peer
+from opserve.runtime.worker.hosted import Hosted
 from opserve.runtime.worker.supervisor import SupervisorClient
 from opserve.runtime.worker.worker import Worker
 
@@ -85,18 +87,25 @@ class WorkerControl(WorkerCalls):
     async def lend(self, keys: list[int]) -> None:
         await asyncio.wrap_future(await self._on_loop(lambda: self._worker.residency.lend(keys)))
 
+    async def samples(self, key: int) -> list[list[StoredTensor]]:
+        hosted = self._worker.residency.models.get(key)
+        return hosted.samples.requests() if hosted else []
+
     async def status(self) -> Status:
         worker = self._worker
         is_loop_late = self._tidying and not worker.runner.is_running
         if not self._tidying:
             self._tidying = True
             worker.runner.post(self._tidy)
+        # A negative key is that of an original, which is open beside its tuned build.
+        models = {key: hosted for key, hosted in list(worker.residency.models.items()) if key > 0}
         return Status(
             self._probe.provider,
-            [key for key, hosted in list(worker.residency.models.items()) if hosted.engine],
+            [key for key, hosted in models.items() if hosted.engine],
             time.monotonic() - worker.active_at,
             *gauges.read(self._device),
             is_loop_late=is_loop_late,
+            usage={key: _usage(hosted) for key, hosted in models.items() if hosted.samples or hosted.checks},
         )
 
     async def _watch(self) -> None:
@@ -120,3 +129,10 @@ class WorkerControl(WorkerCalls):
         future: Future[T] = Future()
         self._worker.runner.post(lambda: future.set_result(function()))
         return await asyncio.wrap_future(future)
+
+
+def _usage(hosted: Hosted) -> Usage:
+    samples, pooled = hosted.samples, (checks := hosted.checks) and checks.pooled
+    live_error = pooled.error if pooled and pooled.answers else None
+    idle_seconds = time.monotonic() - hosted.used_at
+    return Usage(len(samples), samples.engine_seconds, samples.batch_rows, idle_seconds, live_error)

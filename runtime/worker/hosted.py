@@ -15,6 +15,8 @@ from opserve.runtime.core.tensors import Array, StoredTensor, Tensor
 from opserve.runtime.engines.engine import Engine
 from opserve.runtime.engines.session import StopSignal
 from opserve.runtime.worker.admission import Admission
+from opserve.runtime.worker.checks import Checks
+from opserve.runtime.worker.samples import Samples
 
 MAX_REPLY_BYTES = 2 << 30
 
@@ -23,7 +25,7 @@ Execution = Callable[[StopSignal], list[list[Tensor]]]
 
 
 class Hosted:
-    def __init__(self, hosting: Hosting, is_on_accelerator: bool) -> None:
+    def __init__(self, hosting: Hosting, is_on_accelerator: bool, is_sampled: bool = False) -> None:
         self._is_on_accelerator = is_on_accelerator
         # A later verdict can withdraw the plan's permissions, but work in the queue still needs its axes.
         self.plan = hosting.model.rows
@@ -33,6 +35,10 @@ class Hosted:
         self.used_at = self.opened_at = self.sampled_at = 0.0
         self.sampler: Sampler | None = None
         self.is_on_trial = False
+        self.hosting = hosting
+        self.samples = Samples(self.plan, is_sampled)
+        # Set while the build is a narrower one.
+        self.checks: Checks | None = None
         self._admission = Admission(hosting.model, self.queue, is_on_accelerator)
         self.admit = self._admission.admit
         self.update(hosting)
@@ -44,6 +50,8 @@ class Hosted:
 
     def update(self, hosting: Hosting) -> None:
         model = hosting.model
+        checks = self.checks if hosting.build == self.hosting.build else None
+        self.checks = None if hosting.tolerance is None else checks or Checks()
         self.hosting = hosting
         plan = model.rows
         is_settled = model.confirmed and (plan.pads or not plan.padding)

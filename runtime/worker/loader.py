@@ -36,7 +36,7 @@ class EngineLoader:
         """Opens the build once all earlier closings are done, and calls `then` on the worker's loop."""
 
         def put_back() -> None:
-            wait([self._supervisor.put_back(hosting.model.key)])
+            wait([self._supervisor.put_back(abs(hosting.model.key))])
 
         def load() -> None:
             result = open_engine(self.factory, hosting, device, profile, put_back)

@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import Future
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.calls import SupervisorCalls
 from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.core.traces import RunTrace
@@ -15,8 +16,13 @@ class SupervisorClient:
     def __init__(self, peer: Peer[SupervisorCalls]) -> None:
         self._peer, self._loop = peer, asyncio.get_running_loop()
 
-    def profiled(self, key: int, runs: list[RunTrace]) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._peer.notify(SupervisorCalls.profiled, key, runs))
+    def profiled(self, key: int, build: Build | None, runs: list[RunTrace]) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._peer.notify(SupervisorCalls.profiled, key, build, runs))
+
+    def distrusted(self, key: int, build: Build, reason: str) -> None:
+        self._loop.call_soon_threadsafe(
+            lambda: self._peer.notify(SupervisorCalls.distrusted, key, build, reason)
+        )
 
     def judged(self, key: int, plan: RowPlan) -> None:
         self._loop.call_soon_threadsafe(lambda: self._peer.notify(SupervisorCalls.judged, key, plan))

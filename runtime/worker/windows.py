@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from opserve.runtime.core.build import Build
 from opserve.runtime.core.messages import Opened, WorkerSettings
 from opserve.runtime.core.traces import RunTrace
 from opserve.runtime.worker.hosted import Hosted
@@ -39,14 +40,14 @@ class _TimeBudget:
 
 
 class Windows:
-    """Methods run on the worker's loop. `profiled` is called with a model's key and runs, on any thread."""
+    """Methods run on the worker's loop. `profiled` gets a model's key, build and runs, on any thread."""
 
     def __init__(
         self,
         settings: WorkerSettings,
         residency: Residency,
         runner: Runner,
-        profiled: Callable[[int, list[RunTrace]], None],
+        profiled: Callable[[int, Build, list[RunTrace]], None],
     ) -> None:
         self._residency, self._runner, self._profiled = residency, runner, profiled
         self._budget = _TimeBudget(settings.profile_interval_seconds)
@@ -87,11 +88,11 @@ class Windows:
             self._harvest(hosted)
 
     def _harvest(self, hosted: Hosted) -> None:
-        engine = hosted.engine
+        engine, hosting = hosted.engine, hosted.hosting
 
         def harvest(_: object) -> None:
             if engine and engine.window and (runs := engine.harvest()):
-                self._profiled(hosted.hosting.model.key, runs)
+                self._profiled(hosting.model.key, hosting.build, runs)
 
         def account(outcome: Outcome[None]) -> None:
             if hosted.sampled_at:  # An unused window must not put off the sampling of busy models.

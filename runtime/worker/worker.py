@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import random
 import select
 import socket
 import time
@@ -11,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
+
+import msgspec
 
 from opserve.runtime.batching.lanes import Batch, Work
 from opserve.runtime.batching.merging import UnsplittableError
@@ -25,10 +28,11 @@ from opserve.runtime.engines.failures import DeviceFaultError, DeviceFullError
 from opserve.runtime.ipc.arena import Arena
 from opserve.runtime.ipc.pace import Pace
 from opserve.runtime.ipc.process import is_same_user
-from opserve.runtime.worker import trials
+from opserve.runtime.worker import samples, trials
 from opserve.runtime.worker.converter import Converter
 from opserve.runtime.worker.feeder import Feeder
 from opserve.runtime.worker.hosted import Hosted
+from opserve.runtime.worker.originals import Originals
 from opserve.runtime.worker.residency import Residency
 from opserve.runtime.worker.runner import Outcome, Runner
 from opserve.runtime.worker.supervisor import SupervisorClient
@@ -38,6 +42,8 @@ from opserve.runtime.worker.windows import Windows
 log = logging.getLogger(__name__)
 
 
+# The failures of a run that another build might not have, unlike a time-out or a lack of memory.
+_ENGINE_ERRORS = (errors.OpserveError, errors.InvalidError, UnsplittableError)
 _EVENTS = 32
 _WRITABLE = select.EPOLLOUT
 
@@ -51,6 +57,8 @@ class Worker:
         self.runner = Runner(settings)
         self.residency = Residency(settings, self.runner, self._fail_waiting, supervisor)
         self._windows = Windows(settings, self.residency, self.runner, supervisor.profiled)
+        self._originals = Originals(settings, self.residency, self.runner, supervisor)
+        self._settings = settings
         self.active_at = time.monotonic()
         self._supervisor = supervisor
         self._listener = listener
@@ -94,8 +102,11 @@ class Worker:
     def host(self, hosting: Hosting, make_room: bool) -> Future[Opened] | None:
         """Adds a model, or updates its settings or its build. Returns the load that this began, if any."""
         models = self.residency.models
+        if self._settings.is_spare and hosting.original:
+            # The crash that brings a request here may have been the tuned build's fault.
+            hosting = msgspec.structs.replace(hosting.original, eager=hosting.eager)
         hosted = models.get(hosting.model.key) or models.setdefault(
-            hosting.model.key, Hosted(hosting, self._is_accelerator)
+            hosting.model.key, Hosted(hosting, self._is_accelerator, self._settings.keeps_samples)
         )
         if swap := self.residency.update(hosted, hosting):
             return swap
@@ -119,7 +130,10 @@ class Worker:
             self._is_accepting = True
             self._poller.modify(self._listener, select.EPOLLIN)
         if (traces := self._converter.take_traces()) and self._profiling:
-            self._supervisor.profiled(CONVERSIONS.key, traces)
+            self._supervisor.profiled(CONVERSIONS.key, None, traces)
+        sampled = [hosted for hosted in self.residency.models.values() if hosted.samples]
+        samples.keep_within_bounds(each.samples for each in sorted(sampled, key=lambda each: -each.used_at))
+        self._originals.tidy(now, self.drop)
         self.residency.tidy(now)
         self._windows.tidy(now)
         for feeder in self._feeders.values():
@@ -238,14 +252,33 @@ class Worker:
         self._running.remove(batch)
         now = hosted.used_at = self.active_at = outcome.started + outcome.seconds
         self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
-        if hosted.sampler and isinstance(outcome.value, list):
-            job = batch.pieces[0].job
-            trials.offer(hosted, job, self.runner, functools.partial(self._supervisor.judged, job.key))
+        if isinstance(outcome.value, list):
+            self._learn_from(hosted, batch, now)
         if hosted.engine and hosted.engine.window:
             self._windows.harvest_if_complete(hosted, now)
         if outcome.seconds > LONG_RUN_SECONDS:
             self.residency.threads.note_long_run(hosted, outcome.seconds, now)
+            hosted.samples.note_long_run(batch, outcome.seconds)
         self.residency.advance()
+
+    def _learn_from(self, hosted: Hosted, batch: Batch[Job], now: float) -> None:
+        """Uses a batch that succeeded for samples, trials and live checks."""
+        if now >= hosted.samples.due_at:
+            hosted.samples.take(batch)
+        if hosted.sampler:
+            job = batch.pieces[0].job
+            # A narrower build's rounding could be taken for rows that mix.
+            tried = self._originals.of(hosted) if hosted.checks else hosted
+            if tried.engine:
+                trials.offer(
+                    tried, job, self.runner, functools.partial(self._supervisor.judged, abs(job.key))
+                )
+        if (checks := hosted.checks) and now >= checks.due_at:
+            self._originals.check(hosted, checks, random.choice(batch.pieces).job)
+        if tuned := hosted.hosting.stands_in_for:
+            fault = "its worker crashed" if self._settings.is_spare else "it failed a request"
+            reason = f"{fault}, and the original answered in its place"
+            self._supervisor.distrusted(abs(hosted.hosting.model.key), tuned, reason)
 
     def _answer(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
         results: defaultdict[Feeder, list[Result]] = defaultdict(list, {batch.pieces[0].job.origin: []})
@@ -259,7 +292,7 @@ class Worker:
                     results[job.origin].append(result)
         else:
             self._recover(hosted, batch, outcome.value)
-        key, counted = hosted.hosting.model.key, True
+        key, counted = abs(hosted.hosting.model.key), True
         limit = batch.lane.row_limit(batch.length) if batch.rows > 1 else 0
         rows = (
             batch.rows if batch.lane.divisible else rows_in(hosted.hosting.model, batch.pieces[0].job.inputs)
@@ -280,11 +313,16 @@ class Worker:
     def _recover(self, hosted: Hosted, batch: Batch[Job], error: errors.OpserveError) -> None:
         """Retries a failed batch in smaller parts, since only a request that fails alone is at fault."""
         key = hosted.hosting.model.key
-        if isinstance(error, UnsplittableError):
+        is_tuned = hosted.hosting.original is not None
+        if isinstance(error, UnsplittableError) and is_tuned:
+            self._supervisor.distrusted(key, hosted.hosting.build, "its replies could not be split into rows")
+        elif isinstance(error, UnsplittableError):
             self._supervisor.judged(key, RowPlan(False, str(error)))
         is_hosted = key in self.residency.models
         if isinstance(error, DeviceFullError) and is_hosted and self._free_device(batch.pieces[0].job):
             self._scheduler.retry(batch, batch.pieces[0].company)
+        elif len(batch.pieces) == 1 and is_hosted and is_tuned and type(error) in _ENGINE_ERRORS:
+            self._pass_to_original(hosted, batch.pieces[0].job)
         elif len(batch.pieces) == 1 or not is_hosted:
             for work in batch.pieces:
                 self._fail(work, error)
@@ -294,6 +332,18 @@ class Worker:
             self._scheduler.retry(batch, 1 if slow else (len(batch.pieces) + 1) // 2)
         if is_hosted and hosted.engine is None:  # It gave way to another model during the run.
             self.residency.need(hosted)
+
+    def _pass_to_original(self, hosted: Hosted, job: Job) -> None:
+        """The caller of a job that a tuned build has failed gets the original's answer or error."""
+        if rest := job.origin.waiting.get(job.id):
+            rest.dropped = True
+            original = self._originals.of(hosted)
+            job = msgspec.structs.replace(job, key=original.hosting.model.key, progress=None)
+            lane, work = original.admit(job, rest.arrived)
+            job.origin.waiting[job.id] = work
+            self._scheduler.add(lane, work)
+            if original.engine is None:
+                self.residency.need(original)
 
     def _free_device(self, job: Job) -> bool:
         """Frees memory for a run that found none. Returns whether the run is worth another try."""

@@ -23,6 +23,7 @@ for command in (
     commands.traffic,
     commands.profile,
     commands.bench,
+    commands.tune,
     commands.quantize,
     commands.install_gpu,
 ):

@@ -7,7 +7,7 @@ import typer
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.variants import DEFAULT_TOLERANCE
-from opserve.service.cli.serve import option
+from opserve.service.cli.serve import option, tolerance_option
 
 if TYPE_CHECKING:
     from opserve.service.cli.client import Address
@@ -148,6 +148,32 @@ def quantize(
     targets.check_destination(output)
     with targets.opened(model, _address(context), devices) as target:
         quantizing.quantize(target, samples, tolerance, name, output)
+
+
+def tune(
+    context: typer.Context,
+    model: Model,
+    samples: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            help="Real inputs: .npz or .npy files, or JSON requests.", show_default="live traffic"
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float | None, tolerance_option("Set the error that a faster build may have.", show_default="as it is")
+    ] = None,
+    url: Url = None,
+    host: Host = _HOST,
+    port: Port = _PORT,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+    devices: Devices = "auto",
+) -> None:
+    """Finds the fastest way to run a model within a tolerance, and serves it that way."""
+    from opserve.service.cli import targets, tuning
+
+    with targets.opened(model, _address(context), devices) as target:
+        tuning.tune(target, samples or [], tolerance)
 
 
 def install_gpu(

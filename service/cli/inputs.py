@@ -11,7 +11,8 @@ import numpy as np
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensor
-from opserve.service.http import decoding
+from opserve.service.cli import terminal
+from opserve.service.http import decoding, encoding
 
 Request = list[Tensor]
 
@@ -100,3 +101,12 @@ def _split(arrays: dict[str, Array], specs: Sequence[Any]) -> list[Request]:
         [Tensor.of(name, column[index % len(column)]) for name, column in columns.items()]
         for index in range(max(counts, default=1))
     ]
+
+
+def as_json_requests(paths: Sequence[Path], specs: Sequence[Any]) -> bytes:
+    """The requests in the files, as one JSON array."""
+    requests: list[bytes] = []
+    with terminal.steps() as progress:
+        for path in progress.track(paths, description="Reading samples"):
+            requests += map(encoding.encode_request, read_requests(path, specs))
+    return b"[%b]" % b",".join(requests)

@@ -5,7 +5,7 @@ from typing import Any
 
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.profiling.report import duration_text
-from opserve.service.cli import inputs, terminal
+from opserve.service.cli import inputs, terminal, tuning
 from opserve.service.cli.targets import Target
 
 _SOURCES = {"live": "Sampled from live traffic.", "measured": "Measured now, apart from live traffic."}
@@ -48,6 +48,7 @@ def show(target: Target, request: Path | None, runs: int | None, trace: Path | N
         terminal.say(f"Wrote {trace}, which Perfetto opens")
     if target.baseline:
         _comparison(report["comparison"], "the baseline" if target.file else f"version {target.baseline}")
+    tuning.advise(target, report)
 
 
 def _op_type(row: Any) -> str:

@@ -11,7 +11,6 @@ from opserve.runtime.profiling.report import duration_text
 from opserve.service.cli import inputs, terminal, uploads
 from opserve.service.cli.client import model_path
 from opserve.service.cli.targets import Target, check_destination
-from opserve.service.http import encoding
 
 
 def quantize(
@@ -22,11 +21,8 @@ def quantize(
         check_destination(output)
         if output.exists() and output.samefile(target.file):
             raise InvalidError("--output is the model itself; choose another file")
-    requests: list[bytes] = []
-    with terminal.steps() as progress:
-        for path in progress.track(samples, description="Reading samples"):
-            requests += map(encoding.encode_request, inputs.read_requests(path, target.metadata["inputs"]))
-    body = b'{"tolerance":%r,"requests":[%b]}' % (tolerance, b",".join(requests))
+    requests = inputs.as_json_requests(samples, target.metadata["inputs"])
+    body = b'{"tolerance":%r,"requests":%b}' % (tolerance, requests)
     with terminal.waiting(f"Calibrating and measuring {target.title}"):
         query = {"name": name} if name else {}
         report = target.client.json("POST", f"{target.path}/quantize", params=query, content=body)

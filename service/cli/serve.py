@@ -10,6 +10,7 @@ import typer
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.host import collect_seldom
 from opserve.runtime.core.tasks import Pooling
+from opserve.runtime.core.tolerance import checked_tolerance
 from opserve.runtime.files.hub import fetched
 
 
@@ -35,6 +36,10 @@ def _size(text: str | int) -> int:
 
 def _size_option(name: str, text: str) -> Any:
     return option(name, text, parser=_size, metavar="SIZE")
+
+
+def tolerance_option(text: str, **more: Any) -> Any:
+    return option("--tolerance", text, callback=lambda value: value and checked_tolerance(value), **more)
 
 
 def serve(
@@ -77,6 +82,12 @@ def serve(
     ] = None,
     reduced_precision: Annotated[
         bool, option("--reduced-precision", "Allow TF32 on CUDA and TensorRT, and FP16 on TensorRT and CANN.")
+    ] = False,
+    tolerance: Annotated[
+        float, tolerance_option("The error that a faster build may have; 0 means equal to rounding.")
+    ] = 0,
+    no_tuning: Annotated[
+        bool, option("--no-tuning", "Keep no samples, and search for faster builds only when asked.")
     ] = False,
     ops_libraries: Annotated[
         list[Path] | None,
@@ -139,6 +150,8 @@ def serve(
         devices=tuple(devices.split(",")),
         reduced_precision=reduced_precision,
         ops_libraries=tuple(ops_libraries or ()),
+        tolerance=tolerance,
+        tunes_unasked=not no_tuning,
         run_timeout_seconds=run_timeout,
         profile_interval_seconds=0 if no_profiling else profile_interval,
         max_queue_rows=max_queue_rows,

@@ -96,7 +96,7 @@ def _private_server(devices: str) -> Iterator[Address]:
         signal.signal(number, _exit_in_order)
     with tempfile.TemporaryDirectory(prefix="opserve-private-") as folder:
         log = Path(folder, "log")
-        options = ["--port", "0", "--store", f"{folder}/store", "--devices", devices]
+        options = ["--port", "0", "--store", f"{folder}/store", "--devices", devices, "--no-tuning"]
         with log.open("wb") as output:
             server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "opserve", "serve", *options],

@@ -27,6 +27,7 @@ from opserve.service.http.routes import (
     task,
     texts,
     traffic,
+    tuning,
 )
 from opserve.service.http.routes.common import BODY_TYPES, SCHEMA_REFERENCE, Error, content_of
 from opserve.service.metrics.totals import Totals
@@ -37,7 +38,8 @@ def supervisor_app(front: Front, supervisor: Supervisor, totals: Totals) -> Fast
     app = _app(front)
     app.state.supervisor, app.state.totals = supervisor, totals
     # The server's routes come first: /v2/models/stats must not be taken for a model.
-    for module in (server, models, traffic, batching, examples, state, task, profiles, repository, console):
+    settings = traffic, batching, examples, state, task, tuning
+    for module in (server, models, *settings, profiles, repository, console):
         app.include_router(module.route.router)
     app.openapi = functools.cache(functools.partial(_openapi, app))  # type: ignore[method-assign]
     return app

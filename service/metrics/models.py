@@ -72,6 +72,12 @@ _FAMILIES = {
         "gauge",
         "Nodes that run on the CPU because the device's provider lacks them.",
     ),
+    "opserve_build_error_ratio": (
+        "gauge",
+        "Error of a narrower build against the original, on live traffic.",
+    ),
+    "opserve_build_tolerance_ratio": ("gauge", "The error at which that build is withdrawn."),
+    "opserve_build_reverted": ("gauge", "1 if a tuned build was withdrawn because it drifted or failed."),
     "nv_inference_pending_request_count": ("gauge", "Triton's metric of this name."),
     **{f"nv_inference_{name}": ("counter", "Triton's metric of this name.") for name in _TRITON_COUNTERS},
 }
@@ -141,6 +147,12 @@ def _states(supervisor: Supervisor, totals: Totals, served: Iterable[Identity]) 
         lines.add("opserve_model_ready", *own, int(version.is_ready))
         for device, opened in version.opened.items():
             lines.add("opserve_cpu_fallback_nodes", *own, opened.cpu_fallback_nodes, ("device", device))
+    for build in supervisor.tuner.read():
+        own, place = (build.name, build.number), ("device", build.device)
+        lines.add("opserve_build_reverted", *own, int(build.is_reverted), place)
+        if build.live_error is not None:
+            lines.add("opserve_build_error_ratio", *own, build.live_error, place)
+            lines.add("opserve_build_tolerance_ratio", *own, build.tolerance, place)
     shares_of = functools.cache(supervisor.catalog.shares)
     for model in served:
         own = model.name, model.version

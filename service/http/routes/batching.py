@@ -1,5 +1,6 @@
 """A version's batching, which can change while it serves."""
 
+import dataclasses
 from typing import Annotated, Any
 
 import msgspec
@@ -8,7 +9,7 @@ from fastapi import Request, Response
 from opserve.runtime.batching import trimming
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.model import Batching, Model
-from opserve.runtime.lifecycle.version import Version, configured
+from opserve.runtime.lifecycle.version import Version
 from opserve.service.access import Need
 from opserve.service.http.bodies import json_response
 from opserve.service.http.routes import strict
@@ -57,7 +58,7 @@ def _trimmed_when(model: Model) -> str:
 @route("GET", "M/batching", Need.API)
 async def batching(served: Served) -> Response:
     """`merging` says whether requests share runs, and `reason` why."""
-    return json_response(_report(served.model))
+    return json_response(_report(served.run_by()))
 
 
 @route("PATCH", "M/batching", Need.ADMIN, BatchingReport)
@@ -84,7 +85,8 @@ def _check_read_only(facts: dict[str, Any], changes: dict[str, Any], served: Ver
     refused = list(facts)
     if changes:
         settings = msgspec.structs.replace(served.settings, batching=served.settings.batching | changes)
-        reports = _report(served.model), _report(configured(served.base, settings))
+        changed = dataclasses.replace(served, settings=settings)
+        reports = _report(served.run_by()), _report(changed.run_by())
         differing = ([field for field in facts if facts[field] != getattr(each, field)] for each in reports)
         refused = min(differing, key=len)
     if refused:
