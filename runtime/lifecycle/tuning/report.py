@@ -41,7 +41,7 @@ def report_on(tunings: Sequence[Tuning], tolerance: float, is_automatic: bool) -
         tolerance,
         *_state(tunings, is_automatic),
         max((each.usage.samples for each in tunings), default=0),
-        search and SearchProgress(len(search.findings), search.total),
+        SearchProgress(len(search.findings), search.total) if search else None,
         [candidate for each in tunings for candidate in _candidates(each)],
     )
 

@@ -90,8 +90,8 @@ class Tuner:
 
     def distrusted(self, worker: WorkerSettings, key: int, build: Build, reason: str) -> None:
         tuning = self._tunings.get((key, worker.device.name))
-        # A run timeout sends a model to the spare worker too, and says nothing against its build.
-        if tuning and not (worker.is_spare and tuning.workers.main.restarts == tuning.restarts):
+        # A run timeout, or a kill from outside, sends requests to the spare too. So it takes two crashes.
+        if tuning and (not worker.is_spare or tuning.workers.main.restarts >= tuning.restarts + 2):
             self._background.start(_unless_unloaded(tuning.distrust(build, reason)))
 
     def read(self) -> Iterator[BuildReading]:
@@ -238,7 +238,7 @@ def _unasked_tolerance(tuning: Tuning) -> float:
 
 
 def _has_searched(tuning: Tuning) -> bool:
-    searched_up_to = tuning.choice and tuning.choice.searched_up_to
+    searched_up_to = tuning.choice.searched_up_to if tuning.choice else None
     return searched_up_to is not None and searched_up_to >= _unasked_tolerance(tuning)
 
 
