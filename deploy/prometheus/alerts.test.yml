@@ -125,3 +125,26 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: "a cannot reach its store: it serves on, but uploads fail."
+
+  - interval: 1m
+    input_series:
+      - {series: 'opserve_build_error_ratio{instance="a", model="m"}', values: 0.019x20}
+      - {series: 'opserve_build_error_ratio{instance="a", model="n"}', values: 0.005x20}
+      - {series: 'opserve_build_tolerance_ratio{instance="a", model="m"}', values: 0.02x20}
+      - {series: 'opserve_build_tolerance_ratio{instance="a", model="n"}', values: 0.02x20}
+      - {series: 'opserve_build_reverted{instance="a", model="o"}', values: 0 0 1x18}
+    alert_rule_test:
+      - {alertname: OpserveBuildErrorNearTolerance, eval_time: 14m, exp_alerts: []}
+      - alertname: OpserveBuildErrorNearTolerance
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m}
+            exp_annotations:
+              summary: "The tuned build of m on a is close to its tolerance, and may be withdrawn."
+      - {alertname: OpserveBuildWithdrawn, eval_time: 1m, exp_alerts: []}
+      - alertname: OpserveBuildWithdrawn
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: o}
+            exp_annotations:
+              summary: "o on a went back to its slower original build; its tuning route says why."

@@ -65,3 +65,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot reach its store: it serves on, but uploads fail."
+
+      - alert: OpserveBuildErrorNearTolerance
+        expr: opserve_build_error_ratio / opserve_build_tolerance_ratio > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The tuned build of {{ $labels.model }} on {{ $labels.instance }} is close to its tolerance, and may be withdrawn."
+
+      - alert: OpserveBuildWithdrawn
+        expr: opserve_build_reverted == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} went back to its slower original build; its tuning route says why."
