@@ -144,6 +144,17 @@ def overview() -> list[Any]:
             {on_device: f"round(increase(opserve_worker_restarts_total{{{DEVICE}}}[5m]))"},
             "In the last five minutes.",
         ),
+        lines(
+            "Error of tuned builds",
+            "none",
+            {
+                f"{{{{model}}}} v{{{{version}}}} {kind}": (
+                    f"max by (model, version) (opserve_build_{kind}_ratio{{{BOTH}}})"
+                )
+                for kind in ("error", "tolerance")
+            },
+            "Narrower builds against the original, on live traffic. Above its tolerance, one is withdrawn.",
+        ),
         lines("Device memory", "bytes", {on_device: f"opserve_device_memory_bytes{{{DEVICE}}}"}),
         lines("GPU utilization", "percentunit", {on_device: f"opserve_device_utilization_ratio{{{DEVICE}}}"}),
         *rollouts(),

@@ -12,7 +12,8 @@ import yaml
 
 from benchmarks.processes import answers, free_ports, opserve, running
 from tests.deploy.programs import DEPLOY, adder, call_adder, client, program, run
-from tests.harness import eventually
+from tests.harness import eventually, request
+from tests.models import floats, mlp
 
 pytestmark = pytest.mark.deploy
 KEY = "key-for-prometheus"
@@ -23,6 +24,8 @@ ALERTS = [
     for rule in group["rules"]
 ]
 GPU_ONLY = re.compile("opserve_device_utilization_ratio|opserve_cpu_fallback_nodes")
+# These series need a narrower build, which not every processor gains from. The tuning tests read them.
+TUNED_ONLY = re.compile("opserve_build_(error|tolerance)_ratio")
 VARIABLES = {"$model": ".*", "$device": ".*", "$__rate_interval": "1m", "$__range": "30m"}
 
 
@@ -58,7 +61,12 @@ def call_two_versions(url, stop):
     with client(url, KEY) as http:
         for version in (1, 2):
             http.put("/v2/models/adder", content=adder(version)).raise_for_status()
+        for promote in ("true", "false"):
+            http.put(f"/v2/models/scores?promote={promote}", content=mlp().SerializeToString())
+        http.patch("/v2/models/scores/traffic", json={"shadow": {"version": 2}}).raise_for_status()
+        http.post("/v2/models/adder/tuning", timeout=120).raise_for_status()
         while not stop.wait(0.05):
+            http.post("/v2/models/scores/infer", json=request({"x": floats(1, 4)}))
             for version in (1, 2):
                 call_adder(http, f"/v2/models/adder/versions/{version}")
             # Past its deadline before it can run, which gives the error panels a 504 to show.
@@ -103,7 +111,7 @@ def test_every_dashboard_and_alert_query_returns_data(prometheus):
         for name, query in queries():
             legend_labels = set(name.partition(" by")[2].split())
             has_data = any(legend_labels <= labels.keys() for labels in series(prometheus, query))
-            if not has_data and not GPU_ONLY.search(query):
+            if not has_data and not (GPU_ONLY.search(query) or TUNED_ONLY.search(query)):
                 empty.append(name)
         return empty
 

@@ -60,7 +60,8 @@ def test_the_python_api_checks_its_tolerance():
 def test_a_batch_of_one_merges_once_tuned_and_still_does_after_a_restart(tmp_path):
     # The weights are so large that several rows take hardly longer than one.
     model = models.parse(
-        "(float[1, 4] x) => (float[1, 4] y) { a = MatMul(x, u) b = Tanh(a) c = MatMul(b, w) d = Tanh(c) y = MatMul(d, v) }",
+        "(float[1, 4] x) => (float[1, 4] y) "
+        "{ a = MatMul(x, u) b = Tanh(a) c = MatMul(b, w) d = Tanh(c) y = MatMul(d, v) }",
         u=models.floats(4, 2048),
         w=models.floats(2048, 2048, seed=1) / 45,
         v=models.floats(2048, 4, seed=2) / 45,

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import statistics
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opserve.runtime.batching.policy import rows_in
 from opserve.runtime.core import errors
 from opserve.runtime.core.candidates import Attempt, MadeBuild, Recipe, Subject
 from opserve.runtime.core.device import Device
@@ -21,6 +23,8 @@ from opserve.runtime.lifecycle.version import Version
 # Unasked searches may take this share of a busy device. With the live checks, that makes 5%.
 TIME_SHARE = 0.03
 _IDLE_SECONDS = 2.0
+# A sample may be a whole data set, which says nothing about the batches to come.
+_MAX_ASSUMED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,7 @@ class Searcher:
     async def run(self, search: Search) -> AsyncIterator[list[Accepted]]:
         """Yields the accepted builds, fastest first. Their files are removed afterwards, unless kept."""
         subject, tolerance = _subject(search.version, search.workers.device), search.tolerance
-        usage = search.workers.status.usage.get(subject.model.key)
-        batch_sizes = [max(1, round(usage.batch_rows))] if usage else []
+        batch_sizes = _batch_sizes(search)
         async with self._turn(search) as sandbox:
             offers = await sandbox.call(calls.list_candidates, subject, tolerance)
         search.total = len(offers)
@@ -113,6 +116,15 @@ class Searcher:
             yield sandbox
         finally:
             self._pacer.spend((sandbox.cpu_seconds - cpu_seconds) / workers.device.threads, began)
+
+
+def _batch_sizes(search: Search) -> list[int]:
+    """The rows of a typical run: as live traffic has them, or else as the samples do."""
+    model = search.version.base
+    if (usage := search.workers.status.usage.get(model.key)) and usage.batch_rows:
+        return [max(1, round(usage.batch_rows))]
+    rows = [rows_in(model, each) for each in search.samples]
+    return [min(_MAX_ASSUMED_ROWS, statistics.median_low(rows))] if rows else []
 
 
 def _is_exact(attempt: Attempt, is_offered_as_exact: bool) -> bool:

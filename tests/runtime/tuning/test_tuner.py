@@ -91,7 +91,7 @@ def start(store=None, **settings):
 
 async def add(supervisor, name, folder):
     (folder / "upload.onnx").write_bytes(candidates.original().SerializeToString())
-    return Served(supervisor, await supervisor.upload(name, None, folder / "upload.onnx"))
+    return Served(supervisor, await supervisor.uploads.add(name, None, folder / "upload.onnx"))
 
 
 def test_a_narrower_build_serves_until_traffic_drifts_or_the_tolerance_falls(tmp_path):
@@ -173,7 +173,7 @@ def test_a_hanging_candidate_costs_only_its_place_and_a_deletion_ends_the_search
 
             searching = asyncio.create_task(served.tune())
             await asyncio.sleep(0.5)
-            await supervisor.delete("hang.same", None)
+            await supervisor.uploads.delete("hang.same", None)
             with pytest.raises(NotFoundError):
                 await searching
 
@@ -216,7 +216,7 @@ def test_the_choice_survives_a_restart_but_no_sample_does(tmp_path, monkeypatch)
                 await until(served.is_reverted)
         assert await after_restart() == ("original", 1.0)
         async with start(store) as supervisor:
-            await supervisor.delete("same.clip", None)
+            await supervisor.uploads.delete("same.clip", None)
         assert not list((store / "tuning").iterdir())
 
     asyncio.run(run())
