@@ -1,6 +1,6 @@
 """python -m benchmarks: prints Markdown tables; progress goes to standard error.
 
-Needs the `test` extra and wrk; the gRPC workloads need h2load (Debian: nghttp2-client).
+Needs the `test` and `exports` extras and wrk; the gRPC workloads need h2load (Debian: nghttp2-client).
 The exit status is 1 if opserve gave a wrong answer or failed a request.
 """
 
@@ -18,13 +18,23 @@ from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
+from benchmarks import raw_inputs, tolerance
 from benchmarks.compare import PEER, Plan, compare, is_clean, markdown, number, table
 from benchmarks.contenders import Cores, at_url, export, on_engine, on_opserve, on_triton
 from benchmarks.features import FEATURES
 from benchmarks.operations import OPERATIONS, SERVING
 from benchmarks.workloads import CORE, WIDE
 
-SUITES = {"core": CORE, "wide": WIDE, "features": FEATURES, "operations": OPERATIONS}
+SUITES = {
+    "core": CORE,
+    "wide": WIDE,
+    "tolerance": tolerance.WORKLOADS,
+    "unseen": tolerance.UNSEEN,
+    "embeddings": raw_inputs.EMBEDDINGS,
+    "pictures": raw_inputs.PICTURES,
+    "features": FEATURES,
+    "operations": OPERATIONS,
+}
 Entry = TypeVar("Entry")
 
 
@@ -116,6 +126,10 @@ def main() -> int:
     clean = [
         against_peers("core", options, plan),
         against_peers("wide", options, plan),
+        tolerance.against_triton(chosen(tolerance.WORKLOADS, options), plan),
+        tolerance.against_the_original(chosen(tolerance.UNSEEN, options), plan),
+        raw_inputs.against_infinity(chosen(raw_inputs.EMBEDDINGS, options), plan),
+        raw_inputs.against_tensors(chosen(raw_inputs.PICTURES, options), plan),
         features(options, plan),
     ]
     operations(options, plan)

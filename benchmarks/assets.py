@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from benchmarks.resnet import resnet18_graph
 
 CACHE = Path(__file__).resolve().parents[1] / ".cache"
+MINILM = "Xenova/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
@@ -31,12 +32,12 @@ def cached(name: str, write: Callable[[Path], object]) -> Path:
 
 
 def minilm() -> Path:
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
 
 
 def minilm_int8() -> Path:
     """Dynamically quantized, so its rows are not independent."""
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    return Path(hf_hub_download(MINILM, "onnx/model_quantized.onnx"))
 
 
 def package_file(requirement: str, member: str) -> Path:

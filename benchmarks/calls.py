@@ -62,11 +62,11 @@ def check(server: Server, workload: Workload, calls: list[Call], tolerance: floa
     with httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=TLS) as client:
 
         def check_one(call: Call) -> None:
-            result = call_grpc(server, call) if call.path == GRPC_METHOD else _call_http(client, call)
+            result = call_grpc(server, call) if call.path == GRPC_METHOD else call_http(client, call)
             for name, expected in call.expected.items():
                 # The layout route names its one output as it likes.
                 served = result.get_response()["outputs"][0]["name"] if workload.path else name
-                _compare(name, result.as_numpy(served), expected, tolerance)
+                check_output(name, result.as_numpy(served), expected, tolerance)
 
         with ThreadPoolExecutor(workload.connections) as threads:
             # A sequence's next request waits for its last.
@@ -160,7 +160,7 @@ def _grpc_frame(model: str, inputs: Tensors) -> bytes:
     return struct.pack(">?I", False, len(message)) + message
 
 
-def _call_http(client: httpx.Client, call: Call) -> tritonclient.http.InferResult:
+def call_http(client: httpx.Client, call: Call) -> tritonclient.http.InferResult:
     reply = client.post(call.path, headers={"Accept-Encoding": "identity", **call.headers}, content=call.body)
     if reply.status_code != 200:
         raise WrongAnswerError(f"{reply.status_code} {reply.text[:200]}")
@@ -169,7 +169,9 @@ def _call_http(client: httpx.Client, call: Call) -> tritonclient.http.InferResul
     )
 
 
-def _compare(name: str, actual: np.ndarray | None, expected: np.ndarray, tolerance: float) -> None:
+def check_output(
+    name: str, actual: np.ndarray | None, expected: np.ndarray, tolerance: float = TOLERANCE
+) -> None:
     if actual is None or actual.shape != expected.shape:
         raise WrongAnswerError(f"output {name} is missing or not of shape {expected.shape}")
     if expected.dtype.kind == "f":

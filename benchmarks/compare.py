@@ -53,11 +53,11 @@ def is_clean(outcome: Result | str) -> bool:
     return isinstance(outcome, Result) and not outcome.failed
 
 
-def table(names: Sequence[str], rows: Mapping[str, tuple[Workload, Outcomes]]) -> str:
+def table(names: Sequence[str], rows: Mapping[str, tuple[Workload, Outcomes]], peer: str = PEER) -> str:
     """Ratios are the first contender's rate over each other's."""
     subject, *others = names
     header = ["Workload", *(f"{name}: requests/s" for name in names)]
-    header += [f"{subject} / {name}" for name in others] + [f"Target over {PEER}"] * (PEER in names)
+    header += [f"{subject} / {name}" for name in others] + [f"Target over {peer}"] * (peer in names)
     timed = [name for name in names if any(_latency(outcomes.get(name)) for _, outcomes in rows.values())]
     header += [f"{name}: p50, p99 ms" for name in timed] + ["Failed"]
 
@@ -67,9 +67,9 @@ def table(names: Sequence[str], rows: Mapping[str, tuple[Workload, Outcomes]]) -
         ratios = {name: rates[subject] / rates[name] for name in others if {name, subject} <= rates.keys()}
         cells = [label, *(number(rates[name]) if name in rates else outcomes.get(name, "") for name in names)]
         cells += [f"{ratios[name]:#.3g}" if name in ratios else "" for name in others]
-        if PEER in names:
-            met = PEER in ratios and ratios[PEER] >= workload.target and is_clean(outcomes[subject])
-            cells.append(f"{workload.target} {'met' if met else 'missed'}" if PEER in ratios else "")
+        if peer in names:
+            met = peer in ratios and ratios[peer] >= workload.target and is_clean(outcomes[subject])
+            cells.append(f"{workload.target} {'met' if met else 'missed'}" if peer in ratios else "")
         cells += [_latency(outcomes.get(name)) for name in timed]
         return [*cells, ", ".join(f"{name} {r.failed}" for name, r in results.items() if r.failed) or "0"]
 

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -92,10 +94,29 @@ def checked(server: Server, workload: Workload, cores: Cores, tolerance: float =
     return partial(generator, server, prepared, workload.connections, cores.load)
 
 
+def tuned(server: Server, workload: Workload, cores: Cores, tolerance: float = calls.TOLERANCE) -> Measure:
+    """Has the search that opserve would spread over the measurement done before it, on the same traffic."""
+    measure = checked(server, workload, cores, tolerance)
+    # Among many copies, none gets enough traffic to start a search.
+    if workload.copies == 1:
+        measure(1)
+        for name in workload.files():
+            search(server, name, workload.key)
+    return checked(server, workload, cores, tolerance)
+
+
+def search(server: Server, model: str, key: str = "") -> None:
+    began = time.monotonic()
+    report = manage(server, "POST", f"/v2/models/{model}/tuning", key).json()
+    print(f"  {model}, after a search of {time.monotonic() - began:.0f} s:", file=sys.stderr)
+    for each in report["candidates"]:
+        print(f"    {'*' if each['serving'] else ' '} {each['name']}: {each['reason']}", file=sys.stderr)
+
+
 @contextmanager
 def on_opserve(workload: Workload, cores: Cores, arguments: Sequence[str] = ()) -> Iterator[Measure]:
     with opserve_serving(workload, cores, *arguments) as server:
-        yield checked(server, workload, cores)
+        yield (checked if "--no-tuning" in arguments else tuned)(server, workload, cores)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from benchmarks.contenders import (
     manage,
     on_opserve,
     opserve_serving,
+    tuned,
 )
 from benchmarks.workloads import IMAGE, SMALL, TEXT, Workload, noise
 from opserve.runtime.layouts import conversion as layouts
@@ -38,12 +39,12 @@ class Feature:
 def unbatched(workload: Workload, cores: Cores) -> Iterator[Measure]:
     with opserve_serving(workload, cores) as server:
         manage(server, "PATCH", f"/v2/models/{workload.model}/batching", json={"mode": "off"})
-        yield checked(server, workload, cores)
+        yield tuned(server, workload, cores)
 
 
 @contextmanager
 def quantized(workload: Workload, cores: Cores) -> Iterator[Measure]:
-    with opserve_serving(workload, cores) as server:
+    with opserve_serving(workload, cores, "--no-tuning") as server:
         body = {
             "requests": [json_request(inputs) for inputs in workload.inputs()],
             "tolerance": INT8_TOLERANCE,
@@ -80,7 +81,7 @@ PROFILING = {"profiling on": on_opserve, "profiling off": partial(on_opserve, ar
 
 FEATURES = {
     "batching": Feature(TEXT, {"auto": on_opserve, "off": unbatched}),
-    "int8": Feature(IMAGE, {"INT8": quantized, "FP32": on_opserve}),
+    "int8": Feature(IMAGE, {"INT8": quantized, "FP32": partial(on_opserve, arguments=["--no-tuning"])}),
     "reformat": Feature(IMAGES, {"NCHW to NHWC": reformatted, "identity model": on_opserve}),
     "reformat-in-process": Feature(IMAGES, {"NCHW to NHWC": converted, "memory copy": copied}),
     "profiling-small": Feature(SMALL, PROFILING, is_long=True),

@@ -11,13 +11,13 @@ from benchmarks.assets import cached
 Kind = Literal["text-embedder", "text-classifier", "image-embedder", "image-classifier"]
 
 RESNET50 = "microsoft/resnet-50"
-# No candidate build was designed or adjusted with one of these at hand.
-UNSEEN: dict[str, Kind] = {
-    "intfloat/e5-small-v2": "text-embedder",
-    "sentence-transformers/all-mpnet-base-v2": "text-embedder",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "text-classifier",
-    "facebook/dinov2-small": "image-embedder",
-    "google/vit-base-patch16-224": "image-classifier",
+# The candidate builds were not tuned to these models. Each has a short name, a repository and a kind.
+UNSEEN: dict[str, tuple[str, Kind]] = {
+    "e5-small": ("intfloat/e5-small-v2", "text-embedder"),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "text-embedder"),
+    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text-classifier"),
+    "dinov2": ("facebook/dinov2-small", "image-embedder"),
+    "vit": ("google/vit-base-patch16-224", "image-classifier"),
 }
 
 

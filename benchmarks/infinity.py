@@ -1,10 +1,15 @@
 """Infinity, an embedding server, in an environment of its own."""
 
+import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.assets import cached
+from benchmarks.processes import Server, answers, free_ports, pinned, running
 
 VERSION = "0.0.78"
 # Infinity and the libraries under it report to their makers unless they are told not to.
@@ -25,3 +30,18 @@ def environment() -> Path:
         subprocess.run([*pip, *packages], check=True)
 
     return cached(f"infinity-{VERSION}", install)
+
+
+@contextmanager
+def infinity(model_folder: Path, cores: Sequence[int]) -> Iterator[Server]:
+    """Serves a copy of the folder, since Infinity writes an optimized model beside the original."""
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    # The environment was moved after it was installed, so its scripts name a path that is gone.
+    program = [environment() / "bin/python", environment() / "bin/infinity_emb", "v2"]
+    options = ["--model-id", ".", "--engine", "optimum", "--device", "cpu", "--no-bettertransformer"]
+    command = pinned([*program, *options, "--host", "127.0.0.1", "--port", port], cores)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(model_folder, Path(scratch, "model"))
+        with running(command, answers(f"{url}/health"), env=NO_TELEMETRY, cwd=folder) as process:
+            yield Server(url, pid=process.pid)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from benchmarks import assets
+from benchmarks import assets, hub_models
 
 FIELDS = [f"field{index}" for index in range(32)]
 
@@ -30,6 +30,8 @@ MODELS: dict[str, Callable[[], Path]] = {
     "minilm": assets.minilm,
     "reranker": assets.reranker,
     "resnet18": assets.resnet18,
+    "resnet50": hub_models.resnet50,
+    **{name: partial(hub_models.exported, *source) for name, source in hub_models.UNSEEN.items()},
     "mlp": partial(
         generated,
         """(float[N,30] x) => (float[N,2] y) {

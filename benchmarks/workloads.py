@@ -19,10 +19,11 @@ SEQUENCES = 128
 @dataclass(frozen=True)
 class Workload:
     model: str
-    draw: Callable[[np.random.Generator], Tensors]
+    # Takes a random generator. One that draws real inputs also takes `fresh`.
+    draw: Callable[..., Tensors]
     connections: int
     encoding: Encoding = "json"
-    # opserve's rate over Triton's that is aimed at; None where Triton cannot do the work.
+    # opserve's rate over its peer's that is aimed at; None where Triton cannot do the work.
     target: float | None = 1.0
     distinct_requests: int = 4
     copies: int = 1
@@ -90,12 +91,12 @@ CORE = {
     "max-length": Workload(
         "reranker", partial(passages, 1, padded_to=256), 8, target=4.0, distinct_requests=64
     ),
-    "small": replace(SMALL, target=3.2),
-    "single": replace(SMALL, connections=1, target=1.35),
-    "table": replace(TABLE, target=1.7),
-    "conv": replace(CONV, target=1.35),
-    "text": replace(TEXT, target=1.45),
-    "image-json": replace(IMAGE, encoding="json", target=1.35),
+    "small": replace(SMALL, target=4.0),
+    "single": replace(SMALL, connections=1, target=1.6),
+    "table": replace(TABLE, target=2.4),
+    "conv": replace(CONV, target=1.6),
+    "text": replace(TEXT, target=1.9),
+    "image-json": replace(IMAGE, encoding="json", target=1.5),
     "image": IMAGE,
 }
 
