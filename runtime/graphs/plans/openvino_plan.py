@@ -18,7 +18,7 @@ from opserve.runtime.engines.openvino_graph import PROVIDER
 from opserve.runtime.graphs.basics.files import read_model
 from opserve.runtime.graphs.basics.walk import weight_bytes
 from opserve.runtime.graphs.plans.origins import Original, trace_name
-from opserve.runtime.graphs.plans.tasks import Task
+from opserve.runtime.graphs.plans.tasks import PlanTask
 
 
 def build_openvino_plan(
@@ -45,7 +45,7 @@ def build_openvino_plan(
     }
     ids = {node.name: index for index, node in enumerate(nodes)}
     tasks = [
-        Task(
+        PlanTask(
             ids[node.name],
             node.name,
             node.op_type,

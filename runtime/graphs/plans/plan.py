@@ -22,7 +22,7 @@ from opserve.runtime.graphs.basics.files import is_ort_format, read_model
 from opserve.runtime.graphs.basics.shapes import Known, infer
 from opserve.runtime.graphs.basics.walk import element_bytes, weight_bytes
 from opserve.runtime.graphs.plans.openvino_plan import build_openvino_plan
-from opserve.runtime.graphs.plans.tasks import Task, TaskList
+from opserve.runtime.graphs.plans.tasks import PlanTask, TaskList
 
 Feeds = dict[str, Array]
 
@@ -34,7 +34,7 @@ def build_plan(
     given: list[TensorSpec],
     example: list[Tensor] | None,
 ) -> dict[str, Any]:
-    """The model's inputs, outputs, tasks (see `Task`) and sizes.
+    """The model's inputs, outputs, tasks (see `PlanTask`) and sizes.
 
     One run, on `example`, confirms the tasks' names and providers and gives
     `activation_bytes`, the sum of all task outputs at `activation_input_shapes`. Without that run,
@@ -101,7 +101,7 @@ def _probe(session: Session, example: list[Tensor] | None) -> tuple[Feeds, list[
     return feeds, runs[0].nodes if runs else []
 
 
-def _correct_names(tasks: list[Task], executed: list[NodeTime]) -> None:
+def _correct_names(tasks: list[PlanTask], executed: list[NodeTime]) -> None:
     """Names tasks as the trace does. Only the trace shows the number of a node that the optimiser made."""
     traced = [node for node in executed if node.depth == 0]
     outer = [task for task in tasks if task.parent is None]
@@ -116,7 +116,7 @@ def _correct_names(tasks: list[Task], executed: list[NodeTime]) -> None:
             task.name = node.name
 
 
-def _set_providers(tasks: list[Task], executed: list[NodeTime], session: Session) -> None:
+def _set_providers(tasks: list[PlanTask], executed: list[NodeTime], session: Session) -> None:
     """Takes each task's provider from the trace.
 
     A task that did not run gets the provider assigned to its nodes, or else to other nodes of its op type.
@@ -133,12 +133,12 @@ def _set_providers(tasks: list[Task], executed: list[NodeTime], session: Session
         task.provider = assigned[0] if assigned else min(alike) if len(alike) == 1 else session.provider
 
 
-def _observed_tasks(executed: list[NodeTime], session: Session) -> list[Task]:
+def _observed_tasks(executed: list[NodeTime], session: Session) -> list[PlanTask]:
     """The tasks of a graph that could not be saved. Only their order is known, so they form a chain."""
     placement = session.placement()
     seen = list(dict.fromkeys((node.name, node.op_type, node.provider) for node in executed)) or placement
     tasks = [
-        Task(index, name or f"{op_type}_{index}", op_type, provider, after=[index - 1] if index else [])
+        PlanTask(index, name or f"{op_type}_{index}", op_type, provider, after=[index - 1] if index else [])
         for index, (name, op_type, provider) in enumerate(seen)
     ]
     names = {name for name, _, _ in placement}
@@ -152,7 +152,7 @@ def _observed_tasks(executed: list[NodeTime], session: Session) -> list[Task]:
     return tasks
 
 
-def _declared_bytes(tasks: list[Task], known: dict[str, Known]) -> int:
+def _declared_bytes(tasks: list[PlanTask], known: dict[str, Known]) -> int:
     tensors = (known[name] for task in tasks for name in task.outputs if name in known)
     return sum(
         element_bytes(data_type, math.prod(map(abs, shape)))

@@ -12,7 +12,7 @@ from opserve.runtime.graphs.basics.walk import subgraphs
 from opserve.runtime.graphs.plans.origins import Original, trace_name
 
 
-class Task(msgspec.Struct):
+class PlanTask(msgspec.Struct):
     """A node as the engine runs it. The tasks of a subgraph follow their `parent` in the list.
 
     `after` holds the ids of the tasks whose results it needs. A shape is None where not even its rank
@@ -42,7 +42,7 @@ class TaskList:
     """
 
     def __init__(self, known: dict[str, Known], indices: Mapping[tuple[str, str], int]) -> None:
-        self.tasks: list[Task] = []
+        self.tasks: list[PlanTask] = []
         self._known, self._indices = known, indices
 
     def add_graph(
@@ -84,8 +84,8 @@ class TaskList:
             ends.update(writer for value in graph.output for writer in inner.get(value.name, [parent]))
         return sorted(ends)
 
-    def _task(self, node: NodeProto, index: int, parent: int | None, branch: str | None) -> Task:
-        return Task(
+    def _task(self, node: NodeProto, index: int, parent: int | None, branch: str | None) -> PlanTask:
+        return PlanTask(
             len(self.tasks),
             trace_name(node, index),
             node.op_type,
@@ -96,7 +96,7 @@ class TaskList:
             branch=branch,
         )
 
-    def _set_shapes(self, task: Task) -> None:
+    def _set_shapes(self, task: PlanTask) -> None:
         task.input_shapes, task.output_shapes = (
             [self._known[name].shape if name in self._known else None for name in names]
             for names in (task.inputs, task.outputs)
