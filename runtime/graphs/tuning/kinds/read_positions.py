@@ -38,7 +38,7 @@ class _Position(NamedTuple):
     is_last: bool
 
 
-class _Demand:
+class _Readers:
     """Finds, from the outputs backwards, the tensors of which only one position is read."""
 
     def __init__(self, model: ModelProto, source: Path) -> None:
@@ -102,14 +102,14 @@ def _applies(piece: Workpiece) -> bool:
     if not ("MatMul" in piece.op_types and opset_of(model) >= _MIN_OPSET):
         return False
     return any(
-        model.graph.node[index].op_type == "MatMul" for index in _Demand(model, piece.source).shortened
+        model.graph.node[index].op_type == "MatMul" for index in _Readers(model, piece.source).shortened
     )
 
 
 def _apply(piece: Workpiece, _: Choices) -> None:
     model = piece.edit()
     graph, builder = model.graph, Builder(model, "read_positions")
-    shortened = _Demand(model, piece.source).shortened
+    shortened = _Readers(model, piece.source).shortened
     is_short = {graph.node[index].output[0] for index in shortened}
     for index in sorted(shortened, reverse=True):
         node = graph.node[index]
