@@ -66,14 +66,17 @@ def _token_vectors(outputs: list[ValueInfoProto], mask: ValueInfoProto | None) -
 def _pooled(builder: Builder, states: str) -> dict[Pooling | None, str]:
     """Each formula is one that the proof of padding can follow."""
     mask = _as_fp32(builder, "attention_mask")
-    count = builder.add("Max", builder.add_with_lists("ReduceSum", mask, 13, axes=[1]), _number(builder, 1))
 
     def weighted_sum(weights: str) -> str:
         product = builder.add("MatMul", builder.add_with_lists("Unsqueeze", weights, 13, axes=[1]), states)
         return builder.add_with_lists("Squeeze", product, 13, axes=[1])
 
-    so_far = builder.add("CumSum", mask, builder.constant(np.array(1, np.int64)))
-    is_complete = _as_fp32(builder, builder.add("Equal", so_far, count))
+    # Positions are counted as integers, because a build in BF16 could not count past 256.
+    ones = builder.add("Cast", "attention_mask", to=TensorProto.INT64)
+    so_far = builder.add("CumSum", ones, builder.constant(np.array(1, np.int64)))
+    total = builder.add_with_lists("ReduceSum", ones, 13, axes=[1])
+    is_complete = _as_fp32(builder, builder.add("Equal", so_far, total))
+    count = builder.add("Max", _as_fp32(builder, total), _number(builder, 1))
     # This adds nothing to a real position, and sinks a masked one below all of those.
     bias = builder.add("Mul", builder.add("Sub", mask, _number(builder, 1)), _number(builder, 1e30))
     biased = builder.add("Add", states, builder.add_with_lists("Unsqueeze", bias, 13, axes=[2]))

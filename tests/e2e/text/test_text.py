@@ -3,9 +3,12 @@
 import base64
 import gzip
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -228,3 +231,45 @@ def test_a_path_takes_the_option_keeps_its_settings_and_follows_its_tokenizer(tm
         folders.tokenizer(shift=1).save(str(folder / "tokenizer.json"))
         shifted = embeddings(TEXTS, "max", shift=1)
         eventually(lambda: np.allclose(embed(server, "mine", TEXTS), shifted, atol=1e-4))
+
+
+def test_a_fixed_length_is_filled_and_limits_the_texts(served, tmp_path, name):
+    model = folders.encoder()
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[1].dim_value = 22
+    upload(served, name, folders.write(tmp_path / "folder", model, STATED))
+    assert change(served, name, pooling="last")["max_tokens"] == 22
+    close(embed(served, name, TEXTS), embeddings(TEXTS, "last"))
+    assert "at most 22" in error(served.patch(f"/v2/models/{name}/task", json={"max_tokens": 23}), 400)
+
+
+def test_texts_run_alone_where_rows_influence_each_other(served, tmp_path, name):
+    head = """first = Gather<axis = 1>(last_hidden_state, zero)
+        largest = ReduceMax(first)
+        sentence_embedding = Div(first, largest)"""
+    model = folders.encoder(f"float[N, {WIDTH}] sentence_embedding", head, zero=0)
+    upload(served, name, folders.write(tmp_path / "folder", model, {"modules.json": steps("Pooling")}))
+    close(embed(served, name, TEXTS), folders.outputs(model, TEXTS))
+
+
+def test_callers_that_leave_hold_no_version_back(served, root, name):
+    upload(served, name, root / "stated")
+    body = json.dumps({"model": name, "input": TEXTS * 20}).encode()
+    for _ in range(50):
+        with socket.create_connection(("127.0.0.1", served.port)) as connection:
+            connection.sendall(
+                b"POST /v1/embeddings HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+            )
+            time.sleep(0.002)
+    close(embed(served, name, TEXTS), embeddings(TEXTS, "cls"))
+    copies = len(list(served.temporary.rglob("tokenizer.json")))
+    served.delete(f"/v2/models/{name}")
+    eventually(lambda: sum("tokenizer.json" in files for *_, files in os.walk(served.temporary)) < copies)
+
+
+def test_several_exports_without_the_usual_name_are_listed(served, tmp_path, name):
+    exports = folders.write(tmp_path / "folder") / "onnx"
+    shutil.copy(exports / "model.onnx", exports / "model_fp16.onnx")
+    (exports / "model.onnx").rename(exports / "model_int8.onnx")
+    with pytest.raises(AssertionError, match=r"model_fp16.onnx, onnx/model_int8.onnx"):
+        upload(served, name, exports.parent)
