@@ -49,7 +49,7 @@ PROCESSORS: dict[str, Mapping[str, Any]] = {
     "DeiT": _HALVES | {"size": 256, "resample": _BICUBIC, "do_center_crop": True, "crop_size": 224},
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
-    "Siglip": _HALVES | {"size": 224, "resample": _BICUBIC},
+    "Siglip": _HALVES | {"size": [224, 224], "default_to_square": False, "resample": _BICUBIC},
     "ViT": _HALVES | {"size": 224},
 }
 
