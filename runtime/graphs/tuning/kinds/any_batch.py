@@ -1,23 +1,18 @@
 """Makes a hard-wired batch of 1 variable, so that requests can share a run.
 
-Each rewrite leaves a run of one row as it was, and guesses that rows lie along the first axis. The proof
-and a trial on the new graph then decide whether more rows get the answers that they would get alone.
+The rewrite is a guess. The proof and a trial on the new graph decide whether it is right.
 """
 
-import numpy as np
 from msgspec.structs import replace
-from onnx import ModelProto
 
 from opserve.runtime.core.errors import InvalidError
-from opserve.runtime.core.rows import RowPlan
 from opserve.runtime.engines.session import Session
-from opserve.runtime.graphs.basics.builder import Builder
-from opserve.runtime.graphs.basics.constants import constants_in, op_of, setting, values_of
-from opserve.runtime.graphs.basics.walk import all_graphs, reads
+from opserve.runtime.graphs.basics.walk import all_graphs
 from opserve.runtime.graphs.proof import prove
 from opserve.runtime.graphs.trials import try_guesses
 from opserve.runtime.graphs.tuning.bench import Bench, inputs_of
 from opserve.runtime.graphs.tuning.kind import Choices, Kind
+from opserve.runtime.graphs.tuning.spreading import spread_over_rows
 from opserve.runtime.graphs.tuning.workpiece import Workpiece
 
 
@@ -37,42 +32,8 @@ def _apply(piece: Workpiece, _: Choices) -> None:
                 dims[axis].dim_param = "batch"
     for graph in all_graphs(model.graph):
         del graph.value_info[:]
-    _follow_rows(piece, model, plan)
+    spread_over_rows(model, plan, piece.source)
     piece.change_build(any_batch=True)
-
-
-def _follow_rows(piece: Workpiece, model: ModelProto, plan: RowPlan) -> None:
-    """Rewrites the shapes that are spelled out for one row, and repeats the constants that join the rows."""
-    graph, builder = model.graph, Builder(model, "any_batch")
-    constants = constants_in(graph)
-    writers = {name: node for node in graph.node for name in node.output}
-    first = next(name for name, axis in plan.input_axes.items() if axis == 0)
-    rows = builder.add_with_lists("Slice", builder.add("Shape", first), 10, starts=[0], ends=[1])
-    builder.prepend_to(graph)
-
-    def for_all_rows(shape: list[int], *rest: str) -> str:
-        size = rows if shape[0] == 1 else builder.add("Mul", rows, builder.constant(np.array(shape[:1])))
-        others = [builder.constant(np.array(shape[1:]))] if shape[1:] else []
-        return builder.add("Concat", size, *others, *rest, axis=0)
-
-    has_rows = {name for name, axis in plan.input_axes.items() if axis is not None}
-    places = {}
-    for index, node in enumerate(graph.node):
-        if op_of(node) not in ("Shape", "Size") and has_rows.intersection(reads(node)):
-            has_rows.update(node.output)
-            places[index] = node
-    for index, node in reversed(places.items()):
-        if op_of(node) == "Reshape" and len(node.input) > 1:
-            writer = writers.get(node.input[1])
-            head, *rest = writer.input if writer and op_of(writer) == "Concat" else node.input[1:]
-            shape = values_of(constants[head], piece.source).tolist() if head in constants else []
-            if shape and shape[0] > 0:
-                node.input[1] = for_all_rows(shape, *rest)
-        elif op_of(node) == "Concat" and setting(node, "axis"):
-            for place, name in enumerate(node.input):
-                if name in constants and constants[name].dims[:1] == [1]:
-                    node.input[place] = builder.add("Expand", name, for_all_rows(list(constants[name].dims)))
-        builder.insert_into(graph, index)
 
 
 def _confirm(piece: Workpiece, bench: Bench) -> Choices:

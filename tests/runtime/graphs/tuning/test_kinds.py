@@ -135,10 +135,21 @@ def test_positions_that_are_needed_stay(tmp_path, ending):
     assert "read-positions" not in tuned.offers()
 
 
-def test_a_fixed_batch_of_one_becomes_variable(tmp_path):
-    text = """(float[1,4,32] x) => (float[1,160] y) <int64[2] flat = {5, 32}, int64[2] row = {1, -1}> {
-        t = Concat<axis = 1>(token, x)  f = Reshape(t, flat)  m = MatMul(f, w0)  y = Reshape(m, row) }"""
-    tuned, x = Tuned(tmp_path, text), normal(5, 4, WIDTH)
+@pytest.mark.parametrize(
+    "text",
+    [
+        """(float[1,160] y) <int64[2] flat = {5, 32}, int64[2] row = {1, -1}> {
+        t = Concat<axis = 1>(token, x)  f = Reshape(t, flat)  m = MatMul(f, w0)  y = Reshape(m, row) }""",
+        "(float[1,5,32] y) { c = Neg(token)  y = Concat<axis = 1>(c, x) }",
+        "(float[1,2,32] y) <int64[1,2,2] at = {0, 3, 0, 1}> { y = GatherND(x, at) }",
+        """(float[1,1,32] y) <int64[1] zero = {0}> {
+        w = Unsqueeze(w0, zero)  t = Transpose<perm = [1, 0, 2]>(x)
+        all, last = RNN<hidden_size = 32>(t, w, w, , , token)  y = Transpose<perm = [1, 0, 2]>(last) }""",
+    ],
+    ids=["reshapes", "computed-token", "lookup", "first-state"],
+)
+def test_a_fixed_batch_of_one_becomes_variable(tmp_path, text):
+    tuned, x = Tuned(tmp_path, "(float[1,4,32] x) => " + text), normal(5, 4, WIDTH)
     build = tuned.attempt("any-batch").made.build
     alone = np.concatenate([run(tuned.path, row[None]) for row in x])
     assert build.any_batch and tuned.offers() == ["any-batch"]
