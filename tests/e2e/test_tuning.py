@@ -62,9 +62,9 @@ def test_a_batch_of_one_merges_once_tuned_and_still_does_after_a_restart(tmp_pat
     model = models.parse(
         "(float[1, 4] x) => (float[1, 4] y) "
         "{ a = MatMul(x, u) b = Tanh(a) c = MatMul(b, w) d = Tanh(c) y = MatMul(d, v) }",
-        u=models.floats(4, 2048),
-        w=models.floats(2048, 2048, seed=1) / 45,
-        v=models.floats(2048, 4, seed=2) / 45,
+        u=models.floats(4, 1024),
+        w=models.floats(1024, 1024, seed=1) / 32,
+        v=models.floats(1024, 4, seed=2) / 32,
     )
     onnx.save(model, tmp_path / "one.onnx")
     inputs = [{"x": models.floats(1, 4, seed=seed)} for seed in range(16)]

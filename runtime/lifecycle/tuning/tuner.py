@@ -161,6 +161,8 @@ class Tuner:
         if not (winner := choice.winner):
             tuning.choice = choice
             return
+        if not winner.meets(tuning.tolerance):
+            return
         try:
             async with self._searcher.remake(version, device, winner, choice.recipe) as accepted:
                 await tuning.adopt(choice, [accepted])
