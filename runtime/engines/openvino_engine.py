@@ -26,6 +26,8 @@ from opserve.runtime.engines.session import Session, StopSignal, explain
 _LARGEST_VALUE = 1 << 24
 # OpenVINO's working memory cannot be limited, as onnxruntime's is. So a huge input is not given to it.
 _MOST_VALUES = 1 << 24
+# The copy in onnxruntime is closed once runs have not needed it for this long.
+_KEPT_SECONDS = 30.0
 
 _PROPERTIES = {
     # Without this hint, OpenVINO picks BF16 by itself where the processor has it.
@@ -55,6 +57,7 @@ class OpenVinoEngine(Engine):
         self._places = {name: place for place, name in enumerate(self.graph.output_names)}
         self._output_names = [name for name in self._places if name not in (DOUBTS, INDEX_FLAGS)]
         self._onnxruntime: Session | None = None
+        self._doubted_at = 0.0
         self._traces: list[RunTrace] = []
         self.opened.open_seconds = time.monotonic() - began
 
@@ -78,9 +81,12 @@ class OpenVinoEngine(Engine):
                     RunTrace(int(began * 1e6), duration_us, rows, nodes, window.input_shapes[-1])
                 )
         if outputs is not None:
+            if self._onnxruntime and began - self._doubted_at > _KEPT_SECONDS:
+                self._onnxruntime = None
             return outputs
         if stop and stop.is_set:
             raise InvalidError("the run was stopped")
+        self._doubted_at = began
         self._onnxruntime = self._onnxruntime or Session.of(self._build, self._device)
         return self._onnxruntime.run(feeds, names, stop)
 

@@ -2,15 +2,18 @@
 
 import asyncio
 import itertools
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 from opserve.runtime.core.build import Build
+from opserve.runtime.core.candidates import RecipeStep, Subject
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
 from opserve.runtime.core.messages import Hosting
@@ -22,6 +25,7 @@ from opserve.runtime.engines.opening import new_engine
 from opserve.runtime.engines.session import Session, StopSignal
 from opserve.runtime.graphs.fitting.doubts import add_doubts
 from opserve.runtime.graphs.fitting.lookups import index_bounds
+from opserve.runtime.graphs.tuning.attempts import list_candidates, make_build
 from opserve.runtime.runtime import RuntimeSettings, Supervisor
 from opserve.service.metrics.totals import Totals
 from tests import models
@@ -198,6 +202,33 @@ def test_a_run_can_be_stopped_and_the_next_one_is_right(tmp_path, left_to_onnxru
     feeds = {"x": floats(2, 4)}
     assert_close(engine.run(feeds, (), StopSignal()), reference(model, feeds), 1e-3)
     assert not left_to_onnxruntime
+
+
+def subject_of(model, folder):
+    onnx.save(model, folder / "original.onnx")
+    return Subject(Model(key=1, name="m", version=1), Build(str(folder / "original.onnx")), Device())
+
+
+def test_what_is_offered_follows_the_extra_the_tolerance_and_the_processor(tmp_path, monkeypatch):
+    def offered(tolerance):
+        offers = list_candidates(subject_of(models.mlp(), tmp_path), tolerance)
+        return [each.name for each in offers if "openvino" in each.name]
+
+    has_bfloat16 = re.search(r"(avx512|amx)_bf16", Path("/proc/cpuinfo").read_text())
+    assert offered(0) == ["openvino"]
+    assert offered(0.02) == ["openvino", "openvino-bf16"][: 2 if has_bfloat16 else 1]
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert offered(0.02) == []
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("openvino", 1e-5), ("openvino-bf16", 0.1)])
+def test_a_candidate_answers_like_the_original(kind, tolerance, tmp_path, left_to_onnxruntime):
+    """A processor without BF16 runs that build in FP32."""
+    subject = subject_of(model := models.mlp(), tmp_path)
+    made = make_build(subject, (RecipeStep(kind),), tmp_path)
+    engine, feeds = new_engine(Hosting(subject.model, made.build), Device(), False), {"x": floats(5, 4)}
+    assert_close(engine.run(feeds), reference(model, feeds), tolerance)
+    assert made.build.engine == "openvino" and not left_to_onnxruntime
 
 
 CHILD = """
