@@ -15,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from opserve.runtime.batching import merging
+from opserve.runtime.batching.lanes import Batch
 from opserve.runtime.core.comparison import Comparison
 from opserve.runtime.core.messages import Hosting, Job, Opened, WorkerSettings
 from opserve.runtime.core.tensors import Array
@@ -37,7 +38,7 @@ class Originals:
     def __init__(
         self, settings: WorkerSettings, residency: Residency, runner: Runner, supervisor: SupervisorClient
     ) -> None:
-        self._is_accelerator = settings.device.is_accelerator
+        self._is_accelerator, self._is_spare = settings.device.is_accelerator, settings.is_spare
         self._residency, self._runner, self._supervisor = residency, runner, supervisor
         # By the version's key.
         self._originals: dict[int, Hosted] = {}
@@ -55,7 +56,32 @@ class Originals:
             original.update(hosting)
         return original
 
-    def check(self, hosted: Hosted, checks: Checks, job: Job) -> None:
+    def for_trials(self, hosted: Hosted) -> Hosted:
+        """A trial could take a narrower build's rounding for mixed rows, and must judge the original's plan."""
+        return self.of(hosted) if hosted.checks or hosted.hosting.build.any_batch else hosted
+
+    def note_success(self, hosted: Hosted, batch: Batch[Job], now: float) -> None:
+        """Checks a narrower build if that is due, or reports that an original has stood in for its build."""
+        hosting = hosted.hosting
+        if (checks := hosted.checks) and now >= checks.due_at:
+            self._check(hosted, checks, random.choice(batch.pieces).job)
+        # The spare runs shadows too, but only the suspects of a crash run alone.
+        elif (tuned := hosting.stands_in_for) and (batch.pieces[0].job.alone or not self._is_spare):
+            fault = "its worker crashed" if self._is_spare else "it failed a request"
+            reason = f"{fault}, and the original answered in its place"
+            self._supervisor.distrusted(abs(hosting.model.key), tuned, reason)
+
+    def tidy(self, now: float, drop: Callable[[int], None]) -> None:
+        """Drops the originals that no build needs any more, once they have answered their jobs."""
+        for key, original in list(self._originals.items()):
+            hosted = self._residency.models.get(key)
+            is_recent = now - original.used_at < _IDLE_SECONDS
+            is_needed = hosted and hosted.hosting.original and (hosted.checks or is_recent)
+            if not (is_needed or original.queue.active or original.in_flight):
+                del self._originals[key]
+                drop(-key)
+
+    def _check(self, hosted: Hosted, checks: Checks, job: Job) -> None:
         """Runs some rows of a job that succeeded on both builds, and compares the answers."""
         original, tuned = self.of(hosted), hosted.engine
         if not (tuned and job.inputs):
@@ -75,16 +101,6 @@ class Originals:
             return comparison
 
         self._runner.run(compare, {}, functools.partial(self._checked, hosted, original, checks))
-
-    def tidy(self, now: float, drop: Callable[[int], None]) -> None:
-        """Drops the originals that no build needs any more, once they have answered their jobs."""
-        for key, original in list(self._originals.items()):
-            hosted = self._residency.models.get(key)
-            is_recent = now - original.used_at < _IDLE_SECONDS
-            is_needed = hosted and hosted.hosting.original and (hosted.checks or is_recent)
-            if not (is_needed or original.queue.active or original.in_flight):
-                del self._originals[key]
-                drop(-key)
 
     def _checked(
         self, hosted: Hosted, original: Hosted, checks: Checks, outcome: Outcome[Comparison]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import random
 import select
 import socket
 import time
@@ -253,32 +252,22 @@ class Worker:
         now = hosted.used_at = self.active_at = outcome.started + outcome.seconds
         self._scheduler.charge(batch, outcome.seconds, isinstance(outcome.value, list))
         if isinstance(outcome.value, list):
-            self._learn_from(hosted, batch, now)
+            if outcome.seconds > LONG_RUN_SECONDS:
+                hosted.samples.note_long_run(batch, outcome.seconds)
+            if now >= hosted.samples.due_at:
+                hosted.samples.take(batch)
+            if hosted.sampler and (tried := self._originals.for_trials(hosted)).engine:
+                job = batch.pieces[0].job
+                trials.offer(
+                    tried, job, self.runner, functools.partial(self._supervisor.judged, abs(job.key))
+                )
+            if hosted.checks or hosted.hosting.stands_in_for:
+                self._originals.note_success(hosted, batch, now)
         if hosted.engine and hosted.engine.window:
             self._windows.harvest_if_complete(hosted, now)
         if outcome.seconds > LONG_RUN_SECONDS:
             self.residency.threads.note_long_run(hosted, outcome.seconds, now)
-            hosted.samples.note_long_run(batch, outcome.seconds)
         self.residency.advance()
-
-    def _learn_from(self, hosted: Hosted, batch: Batch[Job], now: float) -> None:
-        """Uses a batch that succeeded for samples, trials and live checks."""
-        if now >= hosted.samples.due_at:
-            hosted.samples.take(batch)
-        if hosted.sampler:
-            job = batch.pieces[0].job
-            # A narrower build's rounding could be taken for rows that mix.
-            tried = self._originals.of(hosted) if hosted.checks else hosted
-            if tried.engine:
-                trials.offer(
-                    tried, job, self.runner, functools.partial(self._supervisor.judged, abs(job.key))
-                )
-        if (checks := hosted.checks) and now >= checks.due_at:
-            self._originals.check(hosted, checks, random.choice(batch.pieces).job)
-        if tuned := hosted.hosting.stands_in_for:
-            fault = "its worker crashed" if self._settings.is_spare else "it failed a request"
-            reason = f"{fault}, and the original answered in its place"
-            self._supervisor.distrusted(abs(hosted.hosting.model.key), tuned, reason)
 
     def _answer(self, hosted: Hosted, batch: Batch[Job], outcome: Outcome[list[list[Tensor]]]) -> None:
         results: defaultdict[Feeder, list[Result]] = defaultdict(list, {batch.pieces[0].job.origin: []})

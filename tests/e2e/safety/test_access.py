@@ -31,12 +31,12 @@ FOR_USERS = """POST M/infer, POST /v2/reformat, GET /v2, GET /v2/, GET /v2/model
     GET M/stats, GET /v2/models/stats, GET /metrics, GET M/profile, GET M/plan, GET M/graph, GET /v2/devices,
     GET M/batching, GET M/example, POST /v2/repository/index, GET M/task, GET /v2/models/{name}/traffic,
     GET /v1/models, GET /v1/models/{name}, POST /v1/models/{name}:predict, POST /v1/embeddings,
-    POST /v1/models/{name}/versions/{version}:predict, POST /v1/rerank, POST /v2/rerank"""
+    POST /v1/models/{name}/versions/{version}:predict, POST /v1/rerank, POST /v2/rerank, GET M/tuning"""
 FOR_ADMINS = """PUT M, DELETE M, PUT M/example, PATCH M/batching, POST M/profile, GET M/export,
     POST M/weights, POST M/quantize, POST M/adapt, PUT M/state, GET M/state, GET M/state/{sequence_id},
     DELETE M/state/{sequence_id}, PUT /v2/pipelines/{name}, DELETE /v2/pipelines/{name},
     POST /v2/repository/models/{name}/load, POST /v2/repository/models/{name}/unload,
-    PATCH M/task, PATCH /v2/models/{name}/traffic"""
+    PATCH M/task, PATCH /v2/models/{name}/traffic, PATCH M/tuning, POST M/tuning"""
 ROUTES = {
     (method, re.sub("^M", model, path)): level
     for level, routes in enumerate([OPEN, FOR_USERS, FOR_ADMINS])
