@@ -1,6 +1,7 @@
 """Keeps the profiles that workers sample, and measures profiles and plans on demand."""
 
 import contextlib
+import time
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
@@ -40,6 +41,7 @@ class Profiler:
         # Each version's latest measurement, with the placement that was measured. It is kept apart from the
         # live samples.
         self._measured: WeakKeyDictionary[Version, tuple[Placement, Profile]] = WeakKeyDictionary()
+        self._sampled_at: WeakKeyDictionary[Version, float] = WeakKeyDictionary()
         # The latest samples of layout conversions, by device name.
         self._conversions: dict[str, list[RunTrace]] = {name: [] for name in self._devices}
 
@@ -49,6 +51,7 @@ class Profiler:
             self._conversions[device.name] = runs
         elif version := self._registry.by_key.get(key):
             version.placements[device.name].samples = runs
+            self._sampled_at[version] = time.monotonic()
         else:
             return False
         return True
@@ -81,9 +84,11 @@ class Profiler:
                 chained_runs([(model, each.runs) for model, each in steps]),
                 steps[0][1].device,
                 steps[0][1].timing,
+                taken_at=min((each.taken_at for _, each in steps if each.taken_at), default=None),
             )
         samples = {name: each.samples for name, each in version.placements.items()}
-        return self._joined(samples, device_name and self._device(version.base, device_name).name)
+        profile = self._joined(samples, device_name and self._device(version.base, device_name).name)
+        return msgspec.structs.replace(profile, taken_at=self._sampled_at.get(version))
 
     async def measure(
         self, version: Version, request: Sequence[Tensor] | None, runs: int, device_name: str | None
@@ -104,7 +109,8 @@ class Profiler:
         measured = await sandbox.call(
             calls.measure, version.model, placement.build, device, list(inputs), runs, _MEASURE_SECONDS
         )
-        profile = Profile(measured, device.name, "device" if blocks else device.timing, "measured")
+        timing = "device" if blocks else device.timing
+        profile = Profile(measured, device.name, timing, "measured", time.monotonic())
         kept = msgspec.structs.replace(profile, runs=profile.runs[-_KEPT_MEASURED_RUNS:])
         self._measured[version] = placement, kept
         return profile
@@ -143,6 +149,9 @@ class Profiler:
         node_seconds = sum(op["seconds"] for op in summary["ops"])
         # Coverage is near 1 when the ops' times add up to the runs'. A GPU's launch times do not.
         coverage = node_seconds / summary["run_seconds"] if summary["run_seconds"] else None
+        summary["age_seconds"] = (
+            time.monotonic() - profile.taken_at if profile.taken_at and profile.runs else None
+        )
         return {"device": profile.device, "timing": profile.timing, "coverage": coverage, **summary}
 
     async def plan(self, version: Version, device_name: str | None = None) -> Report:

@@ -23,6 +23,8 @@ class Profile(msgspec.Struct):
     device: str
     timing: str
     source: Source = "live"
+    # When the runs were recorded, by `time.monotonic`.
+    taken_at: float | None = None
 
 
 def category(op_type: str) -> str:
