@@ -16,17 +16,36 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Like `fill`, but leaves equal nodes alone, so that polling disturbs no click, focus or selection. */
+/**
+ * Like `fill`, but changes the nodes that are there, so that polling disturbs no click, focus or selection.
+ * A kept node keeps its event handlers. Give a node a `key` to match it by that, and not by its position.
+ */
 export function refill(element, ...children) {
-  patch(element, fill(element.cloneNode(false), children));
+  patchChildren(element, fill(element.cloneNode(false), children));
+}
+
+function patchChildren(parent, wanted) {
+  const children = [...wanted.childNodes];
+  const keys = new Set(children.map((child) => child.key));
+  for (const old of [...parent.childNodes]) if (!keys.has(old.key)) old.remove();
+  children.forEach((fresh, index) => {
+    const old = parent.childNodes[index];
+    if (old && old.key === fresh.key) patch(old, fresh);
+    else parent.insertBefore(fresh, old ?? null);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
 function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  const isAlike = old.cloneNode(false).isEqualNode(fresh.cloneNode(false));
-  if (!isAlike) old.replaceWith(fresh);
-  else if (old.childNodes.length !== fresh.childNodes.length) old.replaceChildren(...fresh.childNodes);
-  else [...fresh.childNodes].forEach((child, index) => patch(old.childNodes[index], child));
+  if (old.nodeName !== fresh.nodeName || !old.attributes) return old.replaceWith(fresh);
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) {
+    // The Content-Security-Policy allows styles only through the `style` property.
+    if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  patchChildren(old, fresh);
 }
 
 /** Gives a select its `[value, label]` options. It shows `chosen`, or else the first. */
@@ -36,13 +55,25 @@ export function setOptions(select, options, chosen = select.value) {
   if (select.selectedIndex !== index) select.selectedIndex = index;
 }
 
-/** A heading that begins with `>` marks a column of numbers. */
-export function table(headings, rows) {
-  const cell = (tag, content, column) => h(headings[column].startsWith(">") ? `${tag}.number` : tag, content);
-  const head = h("tr", headings.map((text, column) => cell("th", text.replace(">", ""), column)));
-  const body = rows.map((row) => h("tr", row.map((content, column) => cell("td", content, column))));
-  return h("div.scroll", h("table", h("thead", head), h("tbody", body)));
+/** A heading that begins with `>` marks a column of numbers. `keys` has a `key` for each row. */
+export function table(headings, rows, keys = []) {
+  const labels = headings.map((text) => text.replace(/^>/, ""));
+  function cell(tag, content, column) {
+    const element = h(headings[column].startsWith(">") ? `${tag}.number` : tag, content);
+    // A narrow window has no row of headings, and shows each number's label beside it.
+    element.dataset.label = labels[column];
+    return element;
+  }
+  const row = (tag, cells, key) => h("tr", { key }, cells.map((content, column) => cell(tag, content, column)));
+  const body = rows.map((cells, index) => row("td", cells, keys[index]));
+  return h("div.scroll", h("table", h("thead", row("th", labels)), h("tbody", body)));
 }
+
+export const card = (name, title, ...content) => h(`section.card.${name}`, h("h2", title), content);
+
+export const tile = (label, value, detail) => h("div.card.tile", h("small", label), h("strong", value), detail);
+
+export const field = (label, control, hint) => h("label.field", label, control, hint && h("small", hint));
 
 export function bar(share, kind = "compute") {
   const filled = h(`i.${kind}`);
@@ -50,24 +81,43 @@ export function bar(share, kind = "compute") {
   return h("span.bar", filled);
 }
 
-export const problem = (error) => h("p.problem", { role: "alert" }, error.message);
+/** An error about the connection or the key removes itself once the server accepts calls again. */
+export function problem(error) {
+  const element = h("p.problem", { role: "alert" }, error.message);
+  if (error.isOffline || error.needsKey) addEventListener("accepted", () => element.remove(), { once: true });
+  return element;
+}
 
-/** A button that is disabled while `work` runs, and shows a failure in `outlet`. */
+/** A button that ignores presses while `work` runs, and shows a failure in `outlet`. */
 export function action(selector, label, outlet, work) {
   const button = h(selector, { type: "button" }, label);
   button.onclick = async () => {
-    button.disabled = true;
-    button.ariaBusy = "true";
+    // The `disabled` attribute would take the keyboard's focus away.
+    if (button.ariaDisabled) return;
+    button.ariaDisabled = button.ariaBusy = "true";
     fill(outlet);
     try {
       await work();
     } catch (error) {
       fill(outlet, problem(error));
     }
-    button.disabled = false;
-    button.ariaBusy = null;
+    button.ariaDisabled = button.ariaBusy = null;
   };
   return button;
+}
+
+/** A form that `button` submits, so that Enter in a field presses the button. */
+export function formOf(selector, button, ...children) {
+  button.type = "submit";
+  return h(selector, { noValidate: true, onsubmit: (event) => event.preventDefault() }, children);
+}
+
+/** Asks a question in a dialog. Resolves to whether the user pressed the button called `verb`. */
+export function ask(question, details, verb) {
+  fill(byId("question-title"), question);
+  fill(byId("question-details"), details);
+  fill(byId("question-yes"), verb);
+  return confirmed(byId("question-dialog"));
 }
 
 /** Resolves to whether the dialog was confirmed. */

@@ -23,3 +23,22 @@ export const percent = (share, digits = 1) => `${(100 * share).toFixed(digits)}%
 export const shape = (sizes) => sizes.map((size) => (size < 0 ? "?" : size)).join("×") || "scalar";
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+
+/** Formats a value that may be missing. */
+export const known = (value, format) => (value === null || value === undefined ? NONE : format(value));
+
+/** Formats the error between two answers. JSON has no infinity, so the server writes that as 1e308. */
+export function errorSize(size) {
+  if (size >= 1e308) return "infinite";
+  return size && size < 1e-4 ? size.toExponential(1) : String(Number(size.toPrecision(2)));
+}
+
+export const cosine = (value) => value.toFixed(5);
+
+export function age(seconds) {
+  const units = [[86_400, "day"], [3600, "hour"], [60, "minute"], [1, "second"]];
+  const [size, unit] = units.find(([size]) => seconds >= size) ?? [];
+  return unit ? `${count(Math.floor(seconds / size), unit)} ago` : "just now";
+}

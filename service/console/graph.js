@@ -2,23 +2,37 @@
 
 import { call } from "./api.js";
 import { action, fill, h, save } from "./dom.js";
+import { feed } from "./feed.js";
+
+// A drawing that would shrink to less than this is shown at its actual size, so that its text can be read.
+const SMALLEST_SCALE = 0.85;
 
 export function graphTab(path, model, shown) {
-  const [outlet, canvas] = [h("div"), h("div.card.graph", { tabIndex: 0 }, h("p", "Drawing…"))];
-  const fetchDrawing = async () => (await call("GET", `${path}/graph?format=svg&source=${shown.source}`)).body;
-  const redraw = action("button", "Redraw", outlet, async () => {
+  const canvas = h("div.card.graph", { tabIndex: 0 }, h("p", "Drawing…"));
+  let svgText = "";
+
+  function show(text) {
+    const isFirst = !svgText;
+    svgText = text;
     // The SVG is inline, for tooltips and text search. The Content-Security-Policy blocks any script in it.
-    const drawing = new DOMParser().parseFromString(await (await fetchDrawing()).text(), "image/svg+xml");
-    fill(canvas, drawing.documentElement);
-  });
-  const zoom = h("button", "Actual size");
-  zoom.onclick = () => fill(zoom, canvas.classList.toggle("actual") ? "Fit to width" : "Actual size");
-  const download = action("button", "Download SVG", outlet, async () => {
-    save(await fetchDrawing(), `${model.name}-${model.version}.svg`);
-  });
+    const drawing = new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
+    fill(canvas, drawing);
+    if (isFirst) setZoom(canvas.clientWidth < SMALLEST_SCALE * drawing.getAttribute("width"));
+    download.hidden = false;
+  }
+  function setZoom(isActual) {
+    canvas.classList.toggle("actual", isActual);
+    canvas.scrollLeft = (canvas.scrollWidth - canvas.clientWidth) / 2;
+    fill(zoom, isActual ? "Fit to width" : "Actual size");
+  }
+  const read = async (...request) => (await call(...request)).body.text();
+  const drawings = feed(() => `${path}/graph?format=svg&source=${shown.source}`, show, { everyMs: Infinity, read });
+
+  const zoom = h("button", { onclick: () => setZoom(!canvas.classList.contains("actual")) }, "Actual size");
+  const redraw = action("button", "Redraw", drawings.outlet, () => drawings.update(true));
+  const download = h("button", { hidden: true }, "Download SVG");
+  download.onclick = () => save(new Blob([svgText]), `${model.name}-${model.version}.svg`);
   const hint = h("p.grow", "The graph as it runs, after optimisation. Point at a node for its details.");
-  return {
-    element: h("div", h("div.toolbar", hint, zoom, redraw, download), outlet, canvas),
-    update: (isOpening) => isOpening && redraw.click(),
-  };
+  const toolbar = h("div.toolbar", hint, zoom, redraw, download);
+  return { element: h("div", toolbar, drawings.outlet, canvas), update: drawings.update };
 }

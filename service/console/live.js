@@ -5,12 +5,16 @@ import { json } from "./api.js";
 const HISTORY_LENGTH = 60;
 // Rates are taken over this many polls, which steadies them.
 const SPAN = 3;
+const TIMEOUT_MS = 10_000;
 
 const histories = new Map();
 
-/** `{models, devices}`. Each model has a `traffic` and each device a `busy` share, once they are known. */
-export async function poll() {
-  const get = (path) => json("GET", path, { background: true });
+/**
+ * Resolves to `{models, devices}`. Each model has a `traffic` and each device a `busy` share, once they are known.
+ * `onSlow` is called if the server takes seconds to answer.
+ */
+export async function poll(onSlow) {
+  const get = (path) => json("GET", path, { background: true, timeoutMs: TIMEOUT_MS, onSlow });
   // One call goes before the others, so that the user is asked for a key only once.
   const { models } = await get("v2/models");
   const [{ devices }, { model_stats }] = await Promise.all([get("v2/devices"), get("v2/models/stats")]);

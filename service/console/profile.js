@@ -1,11 +1,14 @@
 // Where a model's time goes: by op type, by node, and against another version.
 
 import { call, json } from "./api.js";
-import { action, bar, fill, h, problem, refill, save, setOptions, table } from "./dom.js";
-import { duration, number, percent, shape } from "./format.js";
+import { action, bar, card, fill, h, refill, save, setOptions, table } from "./dom.js";
+import { feed } from "./feed.js";
+import { age, count, duration, number, percent, shape } from "./format.js";
+import { linkTo } from "./route.js";
 
 const REFRESH_MS = 5000;
 const SLOWEST_NODES = 12;
+const FEW_RUNS = 5;
 const TIMINGS = {
   compute: "Compute time on the CPU.",
   launch: "Launch time only: the device works on after each node returns. Measure now for its own time.",
@@ -14,68 +17,85 @@ const TIMINGS = {
 
 export function profileTab(path, model, shown) {
   const [outlet, summary, results] = [h("div"), h("p.grow"), h("div.stack")];
-  const baseline = h("select", { ariaLabel: "Compare with" });
+  const baseline = h("select", { ariaLabel: "Compare with", hidden: true });
   const canMeasure = model.platform !== "ensemble";
-  // A measured profile stays on screen until the user asks for live samples again.
-  const isMeasured = () => shown.source === "measured";
-  let [loadedAt, latest] = [0, 0];
+  const comparing = () => (baseline.value ? { compare: baseline.value } : {});
+  const profilePath = (query) => `${path}/profile?${new URLSearchParams(query)}`;
 
-  async function load(measures, options) {
-    const turn = ++latest;
-    const query = baseline.value ? `?compare=${baseline.value}` : "";
-    loadedAt = Infinity;
-    try {
-      const report = await json(measures ? "POST" : "GET", `${path}/profile${query}`, options);
-      if (turn !== latest) return;
-      shown.source = report.source;
-      live.hidden = !isMeasured();
-      trace.hidden = !report.runs;
-      refill(summary, report.runs && describe(report));
-      refill(results, report.runs ? cards(report) : noSamples(canMeasure));
-      fill(outlet);
-    } finally {
-      if (turn === latest) loadedAt = Date.now();
-    }
+  function show(report) {
+    live.hidden = shown.source === "live";
+    trace.hidden = !report.runs;
+    refill(summary, report.runs && describe(report));
+    refill(results, report.runs ? cards(report) : noSamples(report.source, canMeasure));
   }
-  const showProblem = (error) => fill(outlet, problem(error));
-  const live = action("button", "Live samples", outlet, () => load(false));
-  const measure = action("button.primary", "Measure now", outlet, () => load(true));
+  const reports = feed(() => profilePath({ source: shown.source, ...comparing() }), show, { everyMs: REFRESH_MS });
+
+  const live = action("button", "Live samples", outlet, async () => {
+    shown.source = "live";
+    measure.focus();
+    await reports.update(true);
+  });
+  const measure = action("button.primary", "Measure now", outlet, async () => {
+    try {
+      const report = await json("POST", profilePath(comparing()));
+      // A measurement stays on screen until the user asks for live samples again.
+      shown.source = "measured";
+      reports.accept(report);
+    } catch (error) {
+      if (!error.message.includes("refuses generated inputs")) throw error;
+      fill(outlet, exampleNeeded(model));
+    }
+  });
   const trace = action("button", "Download trace", outlet, async () => {
-    const { body } = await call("GET", `${path}/profile?format=chrome&source=${shown.source}`);
+    const { body } = await call("GET", profilePath({ format: "chrome", source: shown.source }));
     save(body, `${model.name}-${model.version}.trace.json`);
   });
   trace.title = "A Chrome trace, which Perfetto opens";
   live.hidden = trace.hidden = true;
-  baseline.onchange = () => load(isMeasured()).catch(showProblem);
+  baseline.onchange = () => (shown.source === "measured" && baseline.value ? measure.click() : reports.update(true));
 
   function update(isOpening, versions) {
-    const others = versions.filter((each) => each.state === "READY" && each.version !== model.version);
+    const others = versions.filter((each) => each.platform && each.version !== model.version);
     const options = others.map(({ version }) => [version, `Against version ${version}`]);
     setOptions(baseline, [["", "Compare with…"], ...options]);
     baseline.hidden = !others.length;
-    const isStale = Date.now() - loadedAt > (isOpening ? 0 : REFRESH_MS);
-    if (isStale && !isMeasured()) load(false, { background: true }).catch(showProblem);
+    if (isOpening) fill(outlet);
+    reports.update(isOpening);
   }
 
   const toolbar = h("div.toolbar", summary, baseline, live, trace, canMeasure && measure);
-  return { element: h("div", toolbar, outlet, results), update };
+  return { element: h("div", toolbar, outlet, reports.outlet, results), update };
 }
 
-function describe(report) {
-  const source = `${report.runs} ${report.source === "live" ? "sampled" : "measured"} runs`;
+function describe({ runs, source, run_seconds, device, batch_rows, timing, age_seconds }) {
+  const origin = count(runs, source === "live" ? "sampled run" : "measured run");
   return [
-    h("strong", `${duration(report.run_seconds / report.runs)} a run`),
-    ` on ${report.device}, batch size ${number(report.batch_rows)}, from ${source}`,
-    h("small.line", TIMINGS[report.timing]),
+    h("strong", `${duration(run_seconds / runs)} a run`),
+    ` on ${device}, batch size ${number(batch_rows)}, from ${origin}, ${age(age_seconds)}`,
+    h("small.line", TIMINGS[timing]),
+    runs < FEW_RUNS && h("small.line.caution", `${count(runs, "run")} can say little: the next may differ widely.`),
   ];
 }
 
-function noSamples(canMeasure) {
-  const hint = `Samples are taken from live requests. Send some${canMeasure ? ", or measure the example now" : ""}.`;
-  return h("div.card.empty", h("h2", "No samples yet"), h("p", hint));
+function exampleNeeded({ name, version }) {
+  const link = h("a", { href: linkTo({ model: name, version, tab: "request" }) }, "Write a request in Try it");
+  const advice = [link, ", and press Save as example."];
+  return h("p.problem", { role: "alert" }, "This model refuses generated inputs. ", advice);
 }
 
-const card = (name, title, ...content) => h(`section.card.${name}`, h("h2", title), content);
+function noSamples(source, canMeasure) {
+  const hint =
+    source === "live"
+      ? `Samples are taken from live requests. Send some${canMeasure ? ", or measure the example now" : ""}.`
+      : "The version was loaded anew since it was measured. Measure it again.";
+  return h("div.card.empty", h("h2", source === "live" ? "No samples yet" : "No measurement"), h("p", hint));
+}
+
+/** The node's name as the Graph tab has it, and then the nodes of the uploaded file that it stands for. */
+function nodeName({ name, provider, original_nodes }) {
+  const origins = original_nodes.slice(0, 3).join(" + ") + (original_nodes.length > 3 ? " + …" : "");
+  return [h("code", { title: provider }, name), origins !== name && origins && h("small.line", `stands for ${origins}`)];
+}
 
 const opType = (row) => [row.op_type, row.category !== "compute" && h(`span.tag.${row.category}`, row.category)];
 
@@ -87,7 +107,7 @@ function cards({ source, runs, ops, nodes, comparison }) {
   ];
   const opRows = ops.map((op) => [opType(op), ...cost(op, ops), number(op.calls / runs)]);
   const nodeRows = nodes.slice(0, SLOWEST_NODES).map((node) => [
-    h("code", { title: `${node.name} on ${node.provider}` }, node.original_nodes.slice(0, 3).join(" + ") || node.name),
+    nodeName(node),
     opType(node),
     h("small", { title: `from ${node.input_shapes.map(shape).join(", ")}` }, node.output_shapes.map(shape).join(", ")),
     ...cost(node, nodes),

@@ -1,73 +1,73 @@
-// Sends an editable request, and shows the reply and where its time went.
+// Sends tensors, a text, a picture or a record, and shows the reply.
 
-import { call } from "./api.js";
-import { action, bar, fill, h, save } from "./dom.js";
-import { bytes, duration, number, shape } from "./format.js";
-import { editable, extremes, parseTensors } from "./tensors.js";
+import { call, json } from "./api.js";
+import { action, card, fill, h, save, setOptions } from "./dom.js";
+import { pictureEditor, recordEditor, rerankEditor, tensorEditor, textEditor } from "./editors.js";
+import { feed } from "./feed.js";
+import { bytes } from "./format.js";
+import { stages } from "./reply.js";
 
-const PREVIEW_CHARS = 360;
+const TASK_MS = 10_000;
 
 export function requestTab(path, model) {
-  const [outlet, hint] = [h("div"), h("small.grow")];
   const reply = h("div.stack", h("p.muted", "Send the request to see the outputs and where the time went."));
-  const editor = h("textarea", { ariaLabel: "Request", spellcheck: false, rows: 16 });
-  let example = null;
-  const reset = action("button", "Reset", outlet, async () => {
-    example = editable(parseTensors(await (await call("GET", `${path}/example`)).body.text()));
-    editor.value = example.text;
-    fill(hint, example.isShortened && "Each <…> is sent as the values that it stands for.");
-  });
+  const [place, buttons] = [h("div"), h("span.buttons")];
+  const form = h("select", { ariaLabel: "Send as", hidden: true });
+  // Editors are kept by their labels, with what was typed into them.
+  const editors = new Map([["Tensors", tensorEditor(path)]]);
+  let [editor, hasChosen] = [null, false];
+
+  function open(label) {
+    if (editor === editors.get(label)) return;
+    editor = editors.get(label);
+    fill(place, editor.element);
+    fill(buttons, editor.buttons);
+    editor.update?.(true);
+  }
+  function offer([metadata, task]) {
+    const offered = Object.entries(editorsFor(model, metadata, task)).filter(([, build]) => build);
+    for (const [label, build] of offered) if (!editors.has(label)) editors.set(label, build());
+    const labels = [...offered.map(([label]) => label), "Tensors"];
+    const usual = labels.find((label) => label !== "Record");
+    setOptions(form, labels.map((label) => [label, label]), hasChosen ? form.value : usual);
+    form.hidden = labels.length === 1;
+    open(form.value);
+  }
+  const read = (method, _, options) => Promise.all([path, `${path}/task`].map((each) => json(method, each, options)));
+  const tasks = feed(path, offer, { everyMs: TASK_MS, read });
+  form.onchange = () => open(form.value);
+
   const send = action("button.primary", "Send", reply, async () => {
-    const body = example?.expand(editor.value) ?? editor.value;
-    const answer = await call("POST", `${path}/infer`, { body, headers: { "Server-Timing": "1" } });
-    // An edited request may ask for binary tensors, which follow the JSON.
-    const jsonBytes = answer.header("Inference-Header-Content-Length");
-    const { outputs } = parseTensors(await answer.body.slice(0, jsonBytes ?? undefined).text());
-    const onclick = () => save(answer.body, `${model.name}-reply.${jsonBytes ? "bin" : "json"}`);
-    fill(
-      reply,
-      stages(answer.header("Server-Timing") ?? ""),
-      outputs.map(output),
-      h("div", h("button", { onclick }, `Download reply (${bytes(answer.body.size)})`)),
-    );
+    const { request, show } = editor;
+    const [target, body] = request();
+    const answer = await call("POST", target, { body, headers: { "Server-Timing": "1" } });
+    const suffix = answer.header("Inference-Header-Content-Length") ? "bin" : "json";
+    const onclick = () => save(answer.body, `${model.name}-reply.${suffix}`);
+    const download = h("button", { onclick }, `Download reply (${bytes(answer.body.size)})`);
+    fill(reply, stages(answer.header("Server-Timing")), await show(answer), h("div", download));
   });
-  editor.onkeydown = (event) => {
+  const request = card("request", "Request", tasks.outlet, form, place, h("div.actions", buttons, send));
+  request.oninput = () => (hasChosen = true);
+  request.onkeydown = (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) send.click();
   };
-  reset.click();
-  const request = h("section.card", h("h2", "Request"), editor, outlet, h("div.actions", hint, reset, send));
-  return { element: h("div.columns", request, h("section.card.reply", h("h2", "Reply"), reply)) };
+
+  function update(isOpening) {
+    if (editor) editor.update?.(isOpening);
+    else open("Tensors");
+    tasks.update(isOpening);
+  }
+  return { element: h("div.columns", request, card("reply", "Reply", reply)), update };
 }
 
-/** The stages follow one another, so each bar begins where the last one ended. */
-function stages(header) {
-  const times = [...header.matchAll(/(\w+);dur=([\d.]+)/g)].map(([, name, ms]) => [name, ms / 1000]);
-  const total = Math.max(...times.map(([, seconds]) => seconds)) || 1;
-  let elapsed = 0;
-  const rows = times.map(([name, seconds]) => {
-    const drawn = bar(seconds / total, { run: "compute", total: "baseline" }[name] ?? "layout");
-    if (name !== "total") drawn.firstChild.style.marginLeft = `${(100 * elapsed) / total}%`;
-    elapsed += seconds;
-    return [h("dt", name), h("dd", drawn), h("dd", duration(seconds))];
-  });
-  return h("dl.stages", rows);
-}
-
-function output({ name, datatype, shape: sizes, data }) {
-  const heading = h("div.tensor", h("code", name), h("small", `${datatype} ${shape(sizes)}`));
-  if (data === undefined) return h("div.output", heading, h("small.line", "Sent in binary."));
-  const isCut = data.length > PREVIEW_CHARS;
-  let preview = data.slice(0, PREVIEW_CHARS);
-  if (datatype !== "BYTES") preview = (isCut ? preview.replace(/[^,]*$/, "") : preview).replaceAll(",", ", ");
-  const hasRange = /^(FP|BF)/.test(datatype) && data.includes(",");
-  return h("div.output", heading, h("pre", `[${preview}${isCut ? "…" : "]"}`), hasRange && range(data));
-}
-
-function range(data) {
-  const { low, high, highAt, nonFinite } = extremes(data);
-  return h(
-    "small.line",
-    highAt >= 0 && `From ${low} to ${high}, the largest at index ${highAt}. `,
-    nonFinite && h("span.worse", `${number(nonFinite)} not finite.`),
-  );
+/** For each label, what builds its editor, or false if the model takes no such request. */
+function editorsFor(model, { inputs, outputs }, { kind, image }) {
+  const isColumn = ({ shape }) => shape.length === 1 ? shape[0] === -1 : shape.length === 2 && shape[1] === 1;
+  const hasScores = outputs.length === 1 && outputs[0].shape.length === 2;
+  return {
+    Text: ["embedding", "text-classification"].includes(kind) && (() => textEditor(model, kind !== "embedding")),
+    "Query and documents": kind === "rerank" && (() => rerankEditor(model)),
+    Picture: image && (() => pictureEditor(model, hasScores)),
+    Record: inputs.length && inputs.every(isColumn) && (() => recordEditor(model, inputs)),
+  };
 }

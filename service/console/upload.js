@@ -1,64 +1,92 @@
-// Uploads a file that was picked, or dropped anywhere on the page.
+// Uploads files or a folder that were picked, or dropped anywhere on the page.
 
-import { json, modelPath } from "./api.js";
+import { json, modelPath, patch } from "./api.js";
 import { byId } from "./dom.js";
+import { bundle, droppedFiles, pickedFiles } from "./files.js";
 import { bytes } from "./format.js";
+import { acceptsChanges, trafficPath } from "./rollout.js";
 
-/** `onServed` gets the new version's metadata. */
-export function acceptUploads(onServed) {
-  const picker = byId("file");
-  picker.onchange = () => {
-    if (picker.files.length) offer(picker.files[0], onServed);
-    picker.value = "";
-  };
-  const holdsFiles = (event) => event.dataTransfer.types.includes("Files");
+const TOO_LATE = "It is too late to cancel: the server has the whole model, and is loading it…";
+
+/** `onUploaded` gets the route to the new version. */
+export function acceptUploads(onUploaded) {
+  const offerAny = (files) => files.length && !document.querySelector("dialog[open]") && offer(bundle(files), onUploaded);
+  for (const picker of [byId("file"), byId("folder")]) {
+    picker.onchange = () => {
+      offerAny(pickedFiles(picker));
+      picker.value = "";
+    };
+  }
+  // A file field, such as the one for a picture, takes its own drops.
+  const isUpload = (event) => event.dataTransfer.types.includes("Files") && event.target.type !== "file";
   addEventListener("dragover", (event) => {
-    if (!holdsFiles(event)) return;
-    event.preventDefault();
-    document.body.classList.add("dragging");
+    if (document.body.classList.toggle("dragging", isUpload(event))) event.preventDefault();
   });
   addEventListener("dragleave", (event) => event.relatedTarget || document.body.classList.remove("dragging"));
-  addEventListener("drop", (event) => {
-    if (!holdsFiles(event)) return;
+  addEventListener("drop", async (event) => {
+    if (!isUpload(event)) return;
     event.preventDefault();
     document.body.classList.remove("dragging");
-    const [file] = event.dataTransfer.files;
-    if (file && !document.querySelector("dialog[open]")) offer(file, onServed);
+    offerAny(await droppedFiles(event.dataTransfer));
   });
 }
 
-function offer(file, onServed) {
-  const [dialog, name, progress, status, start] = ["dialog", "name", "progress", "status", "start"].map((part) =>
-    byId(`upload-${part}`),
-  );
+function offer({ body, label, name: suggestion }, onUploaded) {
+  const parts = ["dialog", "name", "hold", "progress", "status", "start", "cancel"];
+  const [dialog, name, hold, progress, status, start, cancel] = parts.map((part) => byId(`upload-${part}`));
   const transfer = new AbortController();
-  const show = (text, isBusy) => {
+  let isSent = false;
+
+  function show(text, isBusy) {
     status.textContent = text;
     status.className = text && !isBusy ? "problem" : "";
     progress.hidden = !isBusy;
-    start.disabled = name.disabled = isBusy;
+    if (isBusy) cancel.focus();
+    start.disabled = name.disabled = hold.disabled = isBusy;
+  }
+  function onProgress({ loaded, total }) {
+    isSent = loaded >= total;
+    if (isSent) progress.removeAttribute("value");
+    else progress.value = loaded / total;
+    show(isSent ? "Checking and loading…" : `${bytes(loaded)} of ${bytes(total)}`, true);
+  }
+  cancel.onclick = () => dialog.close();
+  // The server goes on with a model that it has received, so the dialog stays open to show the outcome.
+  dialog.onclose = () => {
+    if (!isSent) return transfer.abort();
+    dialog.showModal();
+    show(TOO_LATE, true);
   };
-  const onProgress = ({ loaded, total }) => {
-    if (loaded < total) progress.value = loaded / total;
-    else progress.removeAttribute("value");
-    show(loaded < total ? `${bytes(loaded)} of ${bytes(total)}` : "Checking and loading…", true);
-  };
-  byId("upload-file").textContent = `${file.name}, ${bytes(file.size)}`;
-  name.value = file.name.replace(/\.(onnx|ort|zip|tgz|tar(\.\w+)?)$/i, "");
-  show("", false);
-  byId("upload-cancel").onclick = () => dialog.close();
-  dialog.onclose = () => transfer.abort();
   dialog.querySelector("form").onsubmit = async (event) => {
     event.preventDefault();
-    onProgress({ loaded: 0, total: file.size });
+    onProgress({ loaded: 0, total: body.size || 1 });
     try {
-      const options = { body: file, onProgress, signal: transfer.signal };
-      const served = await json("PUT", modelPath(name.value.trim()), options);
+      const route = await upload(name.value.trim().normalize(), hold.checked, { body, onProgress, signal: transfer.signal });
+      isSent = false;
       dialog.close();
-      onServed(served);
+      onUploaded(route);
     } catch (error) {
-      show(error.message, false);
+      isSent = false;
+      if (!transfer.signal.aborted) show(error.message, false);
     }
   };
+  byId("upload-file").textContent = `${label}, ${bytes(body.size)}`;
+  [name.value, hold.checked] = [suggestion, false];
+  show("", false);
   dialog.showModal();
+}
+
+/** A version that would replace another is held at first, and is promoted once its differences are accepted. */
+async function upload(name, isHeld, options) {
+  const { models } = await json("GET", "v2/models");
+  const isServed = models.some((each) => each.name === name && each.platform);
+  const wasHolding = isServed && (await json("GET", trafficPath(name))).weights !== null;
+  options.signal.throwIfAborted();
+  const made = await json("PUT", `${modelPath(name)}${isServed || isHeld ? "?promote=false" : ""}`, options);
+  let staysHeld = isHeld || wasHolding;
+  if (isServed && !staysHeld) {
+    staysHeld = !(await acceptsChanges(made.version, made.changes, "Promote"));
+    if (!staysHeld) await patch(trafficPath(name), { weights: null });
+  }
+  return { model: made.name, version: made.version, tab: staysHeld && "rollout" };
 }

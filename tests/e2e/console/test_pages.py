@@ -1,83 +1,16 @@
 """The console and the API page, in a real browser."""
 
 import json
-import re
-import shutil
 
 import numpy as np
 import onnx
 import pytest
 
 from tests import models
+from tests.e2e.console.steps import answer, editor, expect, open_tab, pick, press, send
 from tests.harness import Server, request
 
-playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
-expect = playwright.expect
-expect.set_options(timeout=60_000)
-
 MARKUP = """<img src=x onerror="window.hacked=1"> &amp; #?%'"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page. Afterwards, checks that it logged no unexpected error and stayed under its own URL."""
-    context, problems = browser.new_context(), []
-
-    def open_page(base, place="", refusals=()):
-        expected = tuple(
-            f"Failed to load resource: the server responded with a status of {n}" for n in refusals
-        )
-
-        def check_message(message):
-            if message.type in ("error", "warning") and not message.text.startswith(expected):
-                problems.append(message.text)
-
-        def check_request(sent):
-            if not sent.url.startswith((f"{base}/", "data:", "blob:")):
-                problems.append(f"requested {sent.url}")
-
-        page = context.new_page()
-        page.on("console", check_message)
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", check_request)
-        page.goto(f"{base}/{place}")
-        return page
-
-    open_page.context = context
-    yield open_page
-    found = list(problems)
-    context.close()
-    assert not found
-
-
-def press(page, label):
-    page.get_by_role("button", name=label, exact=True).click()
-
-
-def open_tab(page, label):
-    page.get_by_role("link", name=label, exact=True).click()
-
-
-def send(page, inputs=None):
-    expect(page.get_by_label("Request")).to_have_value(re.compile("inputs"))
-    if inputs:
-        page.get_by_label("Request").fill(json.dumps(request(inputs)))
-    press(page, "Send")
-
-
-def pick(page, filename, content):
-    page.set_input_files(
-        "#file", {"name": filename, "mimeType": "application/octet-stream", "buffer": content}
-    )
-    press(page, "Upload")
 
 
 def test_a_model_from_upload_to_deletion(visit):
@@ -112,7 +45,12 @@ def test_a_model_from_upload_to_deletion(visit):
         send(page, inputs)
         shown = json.loads(page.locator(".output pre").inner_text())
         np.testing.assert_allclose(shown, models.reference(models.mlp(), inputs)["y"][0], atol=1e-5)
-        expect(page.locator(".stages dt")).to_have_text(["decode", "queue", "run", "encode", "total"])
+        expect(page.locator(".stages dt")).to_have_text(
+            ["decode", "queue", "run", "encode", "other", "total"]
+        )
+        times = [text.split() for text in page.locator(".stages dd + dd").all_inner_texts()]
+        *stages, total = (float(value) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[unit] for value, unit in times)
+        assert sum(stages) == pytest.approx(total, rel=0.02)
         send(page, {"x": models.floats(1, 5)})
         expect(page.get_by_role("alert")).to_contain_text("shape")
 
@@ -128,7 +66,7 @@ def test_a_model_from_upload_to_deletion(visit):
         expect(page.locator(".tile", has_text="Answered").locator("strong")).to_have_text("1")
 
         press(page, "Delete")
-        page.locator("dialog[open]").get_by_role("button", name="Delete").click()
+        answer(page, "Delete")
         expect(page.locator("h1")).to_have_text("No models yet")
         assert server.json("/v2/models") == {"models": []}
 
@@ -147,6 +85,7 @@ def test_a_dropped_file_becomes_a_version_to_compare(visit, server, name):
         [f"{name}.onnx", list(models.mlp().SerializeToString())],
     )
     press(page, "Upload")
+    answer(page, "Promote anyway")
     expect(page.get_by_label("Version", exact=True)).to_have_value("2")
     expect(page.get_by_label("Compare with")).to_have_value("")
     page.get_by_label("Compare with").select_option("1")
@@ -169,7 +108,7 @@ def test_large_examples_and_values_that_json_lacks(visit, server, name):
     assert server.put(f"/v2/models/{name}/example", json=request(example)).status_code == 200
     page = visit(server.url, f"#model={name}&tab=request")
     send(page)
-    assert len(page.get_by_label("Request").input_value()) < 1000
+    assert len(editor(page).input_value()) < 1000
     expect(page.locator(".output").first).to_contain_text("600,000 not finite")
     roots, integers, strings = page.locator(".output pre").all_inner_texts()
     assert roots.startswith("[NaN, NaN")
@@ -183,7 +122,10 @@ def test_names_are_only_ever_text(visit, tmp_path):
     model.graph.output[0].name = model.graph.node[2].output[0] = f"y{MARKUP}"
     onnx.save(model, tmp_path / f"{MARKUP}.onnx")
     (tmp_path / "<b>broken.onnx").write_text("<html>")
+    (tmp_path / "other" / "v1").mkdir(parents=True)
+    onnx.save(model, tmp_path / "other" / "v1" / "model.onnx")
     with Server(tmp_path) as server:
+        assert any(not each["version"] for each in server.post("/v2/repository/index").json())
         page = visit(server.url)
         page.set_viewport_size({"width": 360, "height": 700})
 
@@ -192,6 +134,7 @@ def test_names_are_only_ever_text(visit, tmp_path):
             assert page.evaluate("window.hacked") is None
             assert page.evaluate("document.documentElement.scrollWidth") == 360
 
+        expect(page.locator("#models a")).to_have_count(2)
         page.locator("#models a", has_text="<b>broken").click()
         expect(page.get_by_role("alert")).to_contain_text("HTML")
         assert_harmless()
@@ -218,7 +161,7 @@ def test_keys_are_asked_for_and_stay_in_the_tab(visit):
         press(page, "Use key")
 
     with Server("--demo", "--api-key", "reader", "--admin-key", "owner") as server:
-        page = visit(server.url, "#model=demo&tab=batching", refusals=[401, 403])
+        page = visit(server.url, "#model=demo&tab=batching", refusals=[401, 403, 404])
         enter(page, "A key is needed", "guess")
         enter(page, "The key is wrong", "reader")
         page.get_by_label("Largest batch").fill("3")
@@ -228,12 +171,31 @@ def test_keys_are_asked_for_and_stay_in_the_tab(visit):
         stored = server.get("/v2/models/demo/batching", headers={"authorization": "Bearer reader"})
         assert stored.json()["max_batch_size"] == 3
 
+        press(page, "Key")
+        enter(page, "An empty key", "onwer")
+        expect(page.locator("#key-dialog[open]")).to_contain_text("The key is wrong.")
+        press(page, "Cancel")
+        assert page.evaluate("Object.values(sessionStorage)") == ["owner"]
+
         page.reload()
         expect(page.get_by_label("Largest batch")).to_have_value("3")
         assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
-        other = visit(server.url, refusals=[401])
+        other = visit(server.url, refusals=[401, 403, 404])
         press(other, "Cancel")
         expect(other.locator("h1")).to_have_text("This server is locked")
+        press(other, "Enter a key")
+        enter(other, "An empty key", "reader")
+        open_tab(other, "Batching")
+        other.get_by_label("Largest batch").fill("4")
+        press(other, "Apply")
+        enter(other, "needs the admin key", "onwer")
+        expect(other.locator("#key-dialog[open]")).to_contain_text("The key is wrong")
+        press(other, "Cancel")
+        expect(other.get_by_role("alert")).to_have_text("The key is wrong")
+        assert other.evaluate("Object.values(sessionStorage)") == ["reader"]
+        press(other, "Key")
+        enter(other, "An empty key", "owner")
+        expect(other.get_by_role("alert")).to_have_count(0)
         other.close()
         page.close()
 
