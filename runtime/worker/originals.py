@@ -57,7 +57,7 @@ class Originals:
         return original
 
     def for_trials(self, hosted: Hosted) -> Hosted:
-        """A trial could take a narrower build's rounding for mixed rows, and must judge the original's plan."""
+        """A trial judges the original's plan, and could take a narrower build's rounding for mixed rows."""
         return self.of(hosted) if hosted.checks or hosted.hosting.build.any_batch else hosted
 
     def note_success(self, hosted: Hosted, batch: Batch[Job], now: float) -> None:
