@@ -40,6 +40,8 @@ def infinity(model_folder: Path, cores: Sequence[int]) -> Iterator[Server]:
     # The environment was moved after it was installed, so its scripts name a path that is gone.
     program = [environment() / "bin/python", environment() / "bin/infinity_emb", "v2"]
     options = ["--model-id", ".", "--engine", "optimum", "--device", "cpu", "--no-bettertransformer"]
+    # Its own warm-up is a long benchmark. Every contender is warmed with the real load anyway.
+    options.append("--no-model-warmup")
     command = pinned([*program, *options, "--host", "127.0.0.1", "--port", port], cores)
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(model_folder, Path(scratch, "model"))
