@@ -131,5 +131,7 @@ class Status(msgspec.Struct):
     utilization: float | None = None
     # The worker's loop has not come round since the last heartbeat, although no run holds it up.
     is_loop_late: bool = False
+    # How many cores the worker has used since its last heartbeat, on average.
+    cores_used: float = 0.0
     # By key, for the versions that have had traffic.
     usage: dict[int, Usage] = {}

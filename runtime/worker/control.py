@@ -12,6 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+import psutil
+
 from opserve.runtime.core import host
 from opserve.runtime.core.background import Background
 from opserve.runtime.core.calls import SupervisorCalls, WorkerCalls
@@ -55,6 +57,7 @@ class WorkerControl(WorkerCalls):
         self._background = Background()
         self._tidying = False
         self._shrunk_at = 0.0
+        self._process = psutil.Process()
 
     async def listen(self, connection: socket.socket) -> None:
         self._supervisor: Peer[SupervisorCalls] = await Peer.over(connection, self)
@@ -105,6 +108,7 @@ class WorkerControl(WorkerCalls):
             time.monotonic() - worker.active_at,
             *gauges.read(self._device),
             is_loop_late=is_loop_late,
+            cores_used=self._process.cpu_percent() / 100,
             usage={key: _usage(hosted) for key, hosted in models.items() if hosted.samples or hosted.checks},
         )
 

@@ -22,7 +22,9 @@ from opserve.runtime.lifecycle.version import Version
 
 # Unasked searches may take this share of a busy device. With the live checks, that makes 5%.
 TIME_SHARE = 0.03
-_IDLE_SECONDS = 2.0
+# A device counts as busy from this use of one core, or of the card.
+_BUSY_FROM = 0.2
+_LOOK_SECONDS = 1.0
 # A sample may be a whole data set, which says nothing about the batches to come.
 _MAX_ASSUMED_ROWS = 8
 
@@ -58,7 +60,7 @@ class Pacer:
 
     async def wait(self, is_idle: Callable[[], bool]) -> None:
         while (left := self._resume_at - time.monotonic()) > 0 and not is_idle():
-            await asyncio.sleep(min(left, _IDLE_SECONDS))
+            await asyncio.sleep(min(left, _LOOK_SECONDS))
 
 
 class Searcher:
@@ -110,7 +112,9 @@ class Searcher:
             yield self._sandbox
             return
         workers, sandbox = search.workers, self._background
-        await self._pacer.wait(lambda: workers.status.idle_seconds > _IDLE_SECONDS)
+        await self._pacer.wait(
+            lambda: max(workers.status.cores_used, workers.status.utilization or 0) < _BUSY_FROM
+        )
         began, cpu_seconds = time.monotonic(), sandbox.cpu_seconds
         try:
             yield sandbox

@@ -85,8 +85,8 @@ class Served:
             await callers
 
 
-def start(store=None, **settings):
-    return Supervisor(RuntimeSettings(store=store and str(store), devices=("cpu",), **settings))
+def start(store=None, devices=("cpu",), **settings):
+    return Supervisor(RuntimeSettings(store=store and str(store), devices=devices, **settings))
 
 
 async def add(supervisor, name, folder):
@@ -267,6 +267,31 @@ def test_a_narrower_build_needs_room_for_the_original_too(tmp_path):
             placement, device = served.version.placements["cpu"], supervisor.devices[0].device
             supervisor.profiled(device, served.version.base.key, served.version.original, [None])
             assert None not in placement.samples
+
+    asyncio.run(run())
+
+
+@pytest.mark.slow
+def test_each_device_is_tuned_and_another_replica_can_lower_the_tolerance(tmp_path):
+    async def run():
+        async with (
+            start(tmp_path / "store", ("cpu:0", "cpu:1")) as first,
+            start(tmp_path / "store") as second,
+        ):
+            served = await add(first, "clip", tmp_path)
+
+            async def in_use():
+                return {each.device: each.name for each in (await served.report()).candidates if each.serving}
+
+            async def is_original():
+                return await in_use() == {"cpu:0": "original", "cpu:1": "original"}
+
+            await served.tune(0.02)
+            assert await in_use() == {"cpu:0": "clip", "cpu:1": "clip"}
+            async with served.under_load():
+                await second.tuner.set_tolerance(await second.find("clip"), 0)
+                await until(is_original)
+            assert await served.gain() == 1.0
 
     asyncio.run(run())
 
