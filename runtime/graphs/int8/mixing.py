@@ -52,6 +52,14 @@ class Lab:
         write_loaded(model, path := self.folder / "draft.onnx")
         return Session.of(replace(self.build, path=str(path)), self.device)
 
+    def watch(self, model: ModelProto, names: Collection[str]) -> Session:
+        """Opens a copy of `model` from which these FP32 tensors of the main graph can be fetched."""
+        probe, added = copy.deepcopy(model), set(names) - {value.name for value in model.graph.output}
+        probe.graph.output.extend(
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in added
+        )
+        return self.open(probe)
+
     def error_of(self, model: ModelProto) -> float:
         session, comparison = self.open(model), Comparison()
         for feeds, outputs in zip(self.samples, self.expected, strict=True):

@@ -5,12 +5,11 @@ channels with far larger values than the rest, which would leave the others only
 channel is first centred and scaled as the samples suggest, and the weights and bias make up for that.
 """
 
-import copy
 from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, numpy_helper
 
 from opserve.runtime.core.device import Device
 from opserve.runtime.core.errors import InvalidError
@@ -103,10 +102,7 @@ def _matrix(scope: Scope, node: NodeProto) -> Array:
 def _balance(model: ModelProto, lab: Lab) -> Balances:
     scope, nodes = _products(model)
     names = list(dict.fromkeys(node.input[0] for node in nodes))
-    probe = copy.deepcopy(model)
-    added = set(names) - {value.name for value in probe.graph.output}
-    probe.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in added)
-    session = lab.open(probe)
+    session = lab.watch(model, names)
 
     def seen(samples: list[Arrays]) -> Iterator[tuple[str, Array]]:
         for feeds in samples:

@@ -22,7 +22,6 @@ from opserve.runtime.graphs.fitting.locales import use_portable_locale
 from opserve.runtime.graphs.int8 import static
 from opserve.runtime.graphs.int8.mixing import Arrays, Lab
 from opserve.runtime.graphs.int8.prepare import prepare
-from opserve.runtime.graphs.int8.rewrite import quantize_statically
 from opserve.runtime.graphs.tuning.timing import time_in_turns
 
 # A smaller gain is not worth a new version.
@@ -107,11 +106,11 @@ def _write_quantized(model: Path, lab: Lab, target: Path) -> tuple[int, int]:
     proto = read_model(model)
     load_external_data(proto, model)
     proto = prepare(proto)
-    ranges, wide = static.search(proto, lab)
+    mix = static.search(proto, lab)
     products = set(static.products(proto))
-    quantize_statically(proto, ranges, wide, lab.device)
+    static.apply_mix(proto, mix, lab.device)
     write_loaded(proto, target)
-    return len(products.difference(wide)), len(products.intersection(wide))
+    return len(products.difference(mix.wide)), len(products.intersection(mix.wide))
 
 
 def _verdict(errors: dict[str, float], tolerance: float, speedup: float, device: Device) -> tuple[bool, str]:

@@ -1,10 +1,10 @@
 """Convolutions and matrix products in INT8 with calibrated scales. The most sensitive ones stay in FP32."""
 
+import msgspec
+
 from opserve.runtime.graphs.int8 import static
-from opserve.runtime.graphs.int8.calibration import Range
 from opserve.runtime.graphs.int8.choice import PRODUCTS
 from opserve.runtime.graphs.int8.prepare import prepare
-from opserve.runtime.graphs.int8.rewrite import quantize_statically
 from opserve.runtime.graphs.tuning.bench import Bench
 from opserve.runtime.graphs.tuning.kind import Choices, Kind
 from opserve.runtime.graphs.tuning.workpiece import Workpiece
@@ -15,13 +15,14 @@ def _applies(piece: Workpiece) -> bool:
 
 
 def _choose(piece: Workpiece, bench: Bench) -> Choices:
-    ranges, wide = static.search(piece.copy().rewrite(prepare), bench.lab(piece.build))
-    return {"ranges": [{name: list(each) for name, each in scope.items()} for scope in ranges], "wide": wide}
+    choices: Choices = msgspec.to_builtins(
+        static.search(piece.copy().rewrite(prepare), bench.lab(piece.build))
+    )
+    return choices
 
 
 def _apply(piece: Workpiece, choices: Choices) -> None:
-    ranges = [{name: Range(*each) for name, each in scope.items()} for scope in choices["ranges"]]
-    quantize_statically(piece.rewrite(prepare), ranges, choices["wide"], piece.device)
+    static.apply_mix(piece.rewrite(prepare), msgspec.convert(choices, static.StaticMix), piece.device)
 
 
 KIND = Kind(name="int8-static", order=230, is_exact=False, applies=_applies, apply=_apply, choose=_choose)
