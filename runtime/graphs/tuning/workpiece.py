@@ -49,6 +49,11 @@ class Workpiece:
     def change_build(self, **fields: Any) -> None:
         self.build = replace(self.build, **fields)
 
+    def disable_optimizer(self, name: str) -> None:
+        """Turns off one of onnxruntime's graph optimizers."""
+        key, options = "optimization.disable_specified_optimizers", self.build.options
+        self.change_build(options=options | {key: ";".join(filter(None, (options.get(key), name)))})
+
     def copy(self) -> "Workpiece":
         other = copy.copy(self)
         other._model = copy.deepcopy(self._model)

@@ -153,6 +153,14 @@ def test_weights_have_seven_bits_where_products_would_saturate(tmp_path, monkeyp
     assert max(np.abs(each).max() for each in weights if each.dtype == np.int8) == 64
 
 
+def test_rounding_does_not_shift_a_grouped_convolution_of_offset_data(tmp_path):
+    text = "g (T[N,16,6,6] x) => (T[N,8,4,4] y) { y = Conv<group = 2>(x, kernel) }"
+    path, batches = saved(tmp_path, text), arrays((16, 6, 6)) + 2
+    _, target = quantized(path, batches)
+    before, after = (ort.InferenceSession(p).run(None, {"x": np.vstack(batches)})[0] for p in (path, target))
+    assert np.abs((after - before).mean((0, 2, 3))).max() < 0.005
+
+
 def test_a_large_model_gets_external_data(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_INLINE_BYTES", 0)
     monkeypatch.setattr(files, "_PAGE_BYTES", 512)

@@ -11,8 +11,7 @@ def _applies(piece: Workpiece) -> bool:
 
 
 def _apply(piece: Workpiece, _: Choices) -> None:
-    disabled = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
-    piece.change_build(options=piece.build.options | disabled)
+    piece.disable_optimizer("SkipLayerNormFusion")
 
 
 KIND = Kind(name="unfused-norm", order=30, is_exact=True, is_base=True, applies=_applies, apply=_apply)

@@ -89,6 +89,11 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def ops_of(build):
+    """The ops that the engine runs, after its own rewrites."""
+    return [task["op_type"] for task in calls.build_plan(build, Device(), [], [], None)["tasks"]]
+
+
 def shape_of(path, tensor, x):
     model = onnx.load(path)
     model.graph.output.append(onnx.ValueInfoProto(name=tensor))
@@ -169,7 +174,8 @@ def test_a_narrower_build_stacks_keeps_rows_apart_and_can_be_made_again(tmp_path
     attempt = tuned.attempt(kind, normal(8, 8, 5, WIDTH), 0.2, base)
     assert (attempt.name, attempt.speedup) == (f"read-positions + unfused-norm + {kind}", 8)
     assert (attempt.comparison.answers, attempt.made.is_exact) == (32, False)
-    assert "SkipLayerNormFusion" in attempt.made.build.options.values()
+    assert "SkipLayerNormalization" in ops_of(tuned.subject.original)
+    assert "SkipLayerNormalization" not in ops_of(attempt.made.build)
 
     path, fresh = attempt.made.build.path, normal(64, 5, WIDTH, seed=2)
     assert error(run(path, fresh), run(tuned.path, fresh)) == pytest.approx(attempt.comparison.error, 0.5)
@@ -202,6 +208,15 @@ def test_the_layer_that_causes_the_error_stays_wide(tmp_path, kind):
     path = tuned.attempt(kind, [normal(200, WIDTH)], 0.004).made.build.path
     assert 0 < error(run(path, fresh), run(tuned.path, fresh)) < 0.004
     assert [each.name for each in onnx.load(path).graph.initializer if each.name[0] == "w"] == ["w1"]
+
+
+def test_a_wide_layer_between_two_narrow_ones_stays_wide(tmp_path):
+    text = """(float[N,1,6,32] x) => (float[N,1,6,32] y) <float[1,1,1,1] k = {0.7}> {
+        [first] a = Conv(x, k)  [second] b = Conv(a, k)  [third] y = Conv(b, k) }"""
+    tuned = Tuned(tmp_path, text)
+    (step,) = tuned.attempt("int8-static", [normal(8, 1, 6, WIDTH)], 0.5).made.recipe
+    recipe = RecipeStep("unfused-norm"), RecipeStep(step.kind, step.choices | {"wide": ["second"]})
+    assert ops_of(calls.make_build(tuned.subject, recipe, tuned.folder()).build).count("QLinearConv") == 2
 
 
 def test_a_candidate_that_is_not_accepted_says_why(tmp_path, speedup):
