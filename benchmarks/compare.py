@@ -65,7 +65,10 @@ def table(names: Sequence[str], rows: Mapping[str, tuple[Workload, Outcomes]], p
         results = {name: result for name, result in outcomes.items() if isinstance(result, Result)}
         rates = {name: result.rate for name, result in results.items() if result.rate}
         ratios = {name: rates[subject] / rates[name] for name in others if {name, subject} <= rates.keys()}
-        cells = [label, *(number(rates[name]) if name in rates else outcomes.get(name, "") for name in names)]
+        cells = [
+            label,
+            *(number(results[name].rate) if name in results else outcomes.get(name, "") for name in names),
+        ]
         cells += [f"{ratios[name]:#.3g}" if name in ratios else "" for name in others]
         if peer in names:
             met = peer in ratios and ratios[peer] >= workload.target and is_clean(outcomes[subject])

@@ -42,6 +42,8 @@ def infinity(model_folder: Path, cores: Sequence[int]) -> Iterator[Server]:
     options = ["--model-id", ".", "--engine", "optimum", "--device", "cpu", "--no-bettertransformer"]
     # Its own warm-up is a long benchmark. Every contender is warmed with the real load anyway.
     options.append("--no-model-warmup")
+    # Left to itself, it takes the first token.
+    options += ["--pooling-method", "mean"]
     command = pinned([*program, *options, "--host", "127.0.0.1", "--port", port], cores)
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(model_folder, Path(scratch, "model"))

@@ -37,7 +37,7 @@ WORKLOADS = {
     "text-tolerance": Workload(
         "minilm", partial(real_sentence, MINILM), 16, target=3.0, distinct_requests=128
     ),
-    "rerank-tolerance": Workload("reranker", partial(passages, 16), 2, target=4.0, distinct_requests=8),
+    "rerank-tolerance": Workload("reranker", partial(passages, 16), 2, target=4.0, distinct_requests=12),
     "image-tolerance": _photographs("resnet18", "input", 1.9),
     "resnet50-tolerance": _photographs("resnet50", "pixel_values", 1.8),
 }

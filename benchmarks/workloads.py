@@ -87,9 +87,9 @@ CONV = Workload("conv", noise(1, 64, 32, 32, dtype=np.float16), 8, "binary")
 TEXT = Workload("minilm", sentence, 16, distinct_requests=128)
 
 CORE = {
-    "rerank": Workload("reranker", partial(passages, 16), 2, target=2.2, distinct_requests=8),
+    "rerank": Workload("reranker", partial(passages, 16), 2, target=2.2, distinct_requests=12),
     "max-length": Workload(
-        "reranker", partial(passages, 1, padded_to=256), 8, target=4.0, distinct_requests=64
+        "reranker", partial(passages, 1, padded_to=256), 8, target=4.0, distinct_requests=128
     ),
     "small": replace(SMALL, target=4.0),
     "single": replace(SMALL, connections=1, target=1.6),
