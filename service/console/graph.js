@@ -17,12 +17,15 @@ export function graphTab(path, model, shown) {
     // The SVG is inline, for tooltips and text search. The Content-Security-Policy blocks any script in it.
     const drawing = new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
     fill(canvas, drawing);
-    if (isFirst) setZoom(canvas.clientWidth < SMALLEST_SCALE * drawing.getAttribute("width"));
+    const isTooWide = canvas.clientWidth < SMALLEST_SCALE * drawing.getAttribute("width");
+    setZoom(isFirst ? isTooWide : canvas.classList.contains("actual"));
     download.hidden = false;
   }
   function setZoom(isActual) {
     canvas.classList.toggle("actual", isActual);
-    canvas.scrollLeft = (canvas.scrollWidth - canvas.clientWidth) / 2;
+    // The first node is put in the middle. The boxes of inputs have another corner radius.
+    const [node, view] = [canvas.querySelector("rect[rx='6']") ?? canvas, canvas].map((each) => each.getBoundingClientRect());
+    canvas.scrollLeft += node.left - view.left - (view.width - node.width) / 2;
     fill(zoom, isActual ? "Fit to width" : "Actual size");
   }
   const read = async (...request) => (await call(...request)).body.text();

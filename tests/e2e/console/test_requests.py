@@ -56,6 +56,17 @@ def test_documents_are_ranked(visit, server, name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_text_is_classified(visit, server, name, tmp_path):
+    model, labels = folders.headed("logits", 3), ["good", MARKUP, "bad"]
+    config = {"architectures": ["BertForSequenceClassification"], "id2label": dict(enumerate(labels))}
+    page = open_folder(visit, server, folders.write(tmp_path / name, model, **config))
+    page.get_by_label("Text", exact=True).fill("w3 w4")
+    press(page, "Send")
+    (logits,) = folders.outputs(model, ["w3 w4"])
+    expect(page.locator(".ranking dt")).to_have_text([labels[index] for index in np.argsort(-logits)])
+
+
+@pytest.mark.slow
 def test_a_picture_is_classified(visit, server, name):
     graph = "(float[N, 3, 8, 8] x) => (float[N, 3] y) { means = GlobalAveragePool(x) y = Flatten(means) }"
     server.upload(name, models.parse(graph))
