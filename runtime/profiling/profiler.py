@@ -51,7 +51,7 @@ class Profiler:
             self._conversions[device.name] = runs
         elif version := self._registry.by_key.get(key):
             version.placements[device.name].samples = runs
-            self._sampled_at[version] = time.monotonic()
+            self._sampled_at[version] = time.time()
         else:
             return False
         return True
@@ -110,7 +110,7 @@ class Profiler:
             calls.measure, version.model, placement.build, device, list(inputs), runs, _MEASURE_SECONDS
         )
         timing = "device" if blocks else device.timing
-        profile = Profile(measured, device.name, timing, "measured", time.monotonic())
+        profile = Profile(measured, device.name, timing, "measured", time.time())
         kept = msgspec.structs.replace(profile, runs=profile.runs[-_KEPT_MEASURED_RUNS:])
         self._measured[version] = placement, kept
         return profile
@@ -149,9 +149,7 @@ class Profiler:
         node_seconds = sum(op["seconds"] for op in summary["ops"])
         # Coverage is near 1 when the ops' times add up to the runs'. A GPU's launch times do not.
         coverage = node_seconds / summary["run_seconds"] if summary["run_seconds"] else None
-        summary["age_seconds"] = (
-            time.monotonic() - profile.taken_at if profile.taken_at and profile.runs else None
-        )
+        summary["taken_at"] = profile.taken_at if profile.runs else None
         return {"device": profile.device, "timing": profile.timing, "coverage": coverage, **summary}
 
     async def plan(self, version: Version, device_name: str | None = None) -> Report:

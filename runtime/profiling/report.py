@@ -23,7 +23,7 @@ class Profile(msgspec.Struct):
     device: str
     timing: str
     source: Source = "live"
-    # When the runs were recorded, by `time.monotonic`.
+    # When the runs were recorded, in seconds since 1970.
     taken_at: float | None = None
 
 

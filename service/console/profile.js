@@ -1,6 +1,6 @@
 // Where a model's time goes: by op type, by node, and against another version.
 
-import { call, json } from "./api.js";
+import { call } from "./api.js";
 import { action, bar, card, fill, h, refill, save, setOptions, table } from "./dom.js";
 import { feed } from "./feed.js";
 import { age, count, duration, number, percent, shape } from "./format.js";
@@ -28,7 +28,8 @@ export function profileTab(path, model, shown) {
     refill(summary, report.runs && describe(report));
     refill(results, report.runs ? cards(report) : noSamples(report.source, canMeasure));
   }
-  const reports = feed(() => profilePath({ source: shown.source, ...comparing() }), show, { everyMs: REFRESH_MS });
+  const shownPath = () => profilePath({ source: shown.source, ...comparing() });
+  const reports = feed(shownPath, show, { everyMs: REFRESH_MS, read: fetchReport });
 
   const live = action("button", "Live samples", outlet, async () => {
     shown.source = "live";
@@ -37,7 +38,7 @@ export function profileTab(path, model, shown) {
   });
   const measure = action("button.primary", "Measure now", outlet, async () => {
     try {
-      const report = await json("POST", profilePath(comparing()));
+      const report = await fetchReport("POST", profilePath(comparing()));
       // A measurement stays on screen until the user asks for live samples again.
       shown.source = "measured";
       reports.accept(report);
@@ -67,11 +68,18 @@ export function profileTab(path, model, shown) {
   return { element: h("div", toolbar, outlet, reports.outlet, results), update };
 }
 
-function describe({ runs, source, run_seconds, device, batch_rows, timing, age_seconds }) {
+/** Adds the report's age by the server's clock, which may differ from the browser's. */
+async function fetchReport(...request) {
+  const { body, header } = await call(...request);
+  const report = JSON.parse(await body.text());
+  return { ...report, ageSeconds: Date.parse(header("Date")) / 1000 - report.taken_at };
+}
+
+function describe({ runs, source, run_seconds, device, batch_rows, timing, ageSeconds }) {
   const origin = count(runs, source === "live" ? "sampled run" : "measured run");
   return [
     h("strong", `${duration(run_seconds / runs)} a run`),
-    ` on ${device}, batch size ${number(batch_rows)}, from ${origin}, ${age(age_seconds)}`,
+    ` on ${device}, batch size ${number(batch_rows)}, from ${origin}, ${age(ageSeconds)}`,
     h("small.line", TIMINGS[timing]),
     runs < FEW_RUNS && h("small.line.caution", `${count(runs, "run")} can say little: the next may differ widely.`),
   ];
