@@ -106,7 +106,8 @@ def test_everything_that_the_source_imports_is_declared():
         return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [project["optional-dependencies"][each] for each in ("cuda", "grpc", "otel", "s3", "webgpu")]
+    for_users = ("cuda", "grpc", "openvino", "otel", "s3", "webgpu")
+    extras = [project["optional-dependencies"][each] for each in for_users]
     declared = {plain(each) for listed in (project["dependencies"], *extras) for each in listed}
     imported = set()
     for path in (*ROOT.glob("runtime/**/*.py"), *ROOT.glob("service/**/*.py")):
@@ -117,7 +118,7 @@ def test_everything_that_the_source_imports_is_declared():
                 imported.add(node.module)
     outside = {each.partition(".")[0] for each in imported} - {"opserve", *sys.stdlib_module_names}
     assert "numpy" in outside
-    # These two need not be installed here.
-    providers = {"cuda": ["cuda-bindings"], "simdjson": ["pysimdjson"]}
+    # These need not be installed here.
+    providers = {"cuda": ["cuda-bindings"], "openvino": ["openvino"], "simdjson": ["pysimdjson"]}
     providers |= importlib.metadata.packages_distributions()
     assert {each for each in outside if declared.isdisjoint(map(plain, providers.get(each, ())))} == set()

@@ -1,9 +1,11 @@
 """`--ops-library`, with onnxruntime-extensions."""
 
 import io
+import os
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from onnx import helper
 from tests import models
 from tests.harness import Server, error, free_port
 
-extensions = pytest.importorskip("onnxruntime_extensions", reason="onnxruntime-extensions is not installed")
+# The import changes the environment, which the other tests' processes must not inherit.
+with mock.patch.dict(os.environ):
+    extensions = pytest.importorskip("onnxruntime_extensions", reason="the extensions are not installed")
 
 
 def upper_case():
@@ -31,6 +35,12 @@ def test_workers_and_sandboxes_load_the_library():
         }
         assert "StringUpper" in str(server.json("/v2/models/upper/plan"))
         assert "StringUpper" in server.batching("upper")["reason"]
+
+
+def test_the_environment_that_the_extensions_leave_breaks_nothing():
+    with Server(env={"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}) as server:
+        server.upload("mlp", models.mlp())
+        assert server.json("/v2/models/mlp/config")["input"][0]["data_type"] == "TYPE_FP32"
 
 
 def test_an_upload_cannot_name_a_library(server, name):

@@ -5,7 +5,8 @@ import pytest
 from tests.e2e.console.relay import Relay
 
 
-@pytest.fixture(scope="package")
+# Playwright keeps an event loop running while it is open, which other modules' tests must not inherit.
+@pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
     if not (chromium := shutil.which("chromium")):
