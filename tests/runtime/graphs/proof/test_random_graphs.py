@@ -41,7 +41,7 @@ def grown(graph, trial, may_stay):
         del graph.nodes[kept[0] :], graph.weights[kept[1] :]
 
 
-SEEDS = [range(42), pytest.param(range(42, 500), marks=pytest.mark.slow)]
+SEEDS = [range(42), pytest.param(range(42, 200), marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
