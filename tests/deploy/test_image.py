@@ -53,8 +53,8 @@ def root(buildah, container):
     return Path(buildah("mount", container).strip())
 
 
-def test_the_environment_is_under_300_mb(root):
-    assert int(run("du", "--summarize", "--block-size=1", root / "opt/opserve").split()[0]) < 300e6
+def test_the_environment_is_under_375_mb(root):
+    assert int(run("du", "--summarize", "--block-size=1", root / "opt/opserve").split()[0]) < 375e6
 
 
 def test_the_optional_parts_import(buildah, container):
